@@ -1,0 +1,1 @@
+"""Arrays and numbers in, arrays out: the NumPy reference, the Numba kernels and the CUDA kernels."""

@@ -1,0 +1,78 @@
+"""Layers that can produce any band of their output rows, and chains of them that never leave the cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from minidet.kernels.cpu.movement import copy_rows
+from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
+from minidet.kernels.records import NO_VIEW, Array, Filters, View, Window
+
+CACHE_BYTES = 640 << 10  # the part of a core's L2 cache that a job plans to fill
+
+
+class Layer(ABC):
+    algorithm: str
+    granule = 1  # bands start at multiples of this many rows
+    weight_bytes = 0
+
+    def __init__(self, workspace: Workspace, window: Window, cycles_per_pixel: float):
+        self.workspace, self.window, self.cycles_per_pixel = workspace, window, cycles_per_pixel
+
+    @abstractmethod
+    def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
+        """The calls that write rows first to last of y, using memory from `scratch` up."""
+
+    def phases(self, x: View, y: View, residual: View) -> list[Phase]:
+        bands = self.workspace.share(y.height, y.pixels * self.cycles_per_pixel, self.granule)
+        return [[self.band(x, y, residual, first, last, SCRATCH) for first, last in bands]]
+
+
+def normal_weights(filters: Filters, first: int = 0, last: int | None = None) -> Array:
+    """float32 (KH, KW, C/groups, M). Dead channels' weights become 0: subnormal products are very slow."""
+    weights = filters.scaled(first, last).astype(np.float32)
+    weights[np.abs(weights) < 1e-24] = 0
+    return weights.transpose(1, 2, 3, 0)
+
+
+def chain(layers: Sequence[Layer], maps: Sequence[View], residual: View) -> Phase:
+    """Runs layers[i] from maps[i] to maps[i + 1], a few rows at a time. Only the two ends are in main memory."""
+    workspace, y = layers[0].workspace, maps[-1]
+    row_bytes = sum(4 * view.width * view.channels * view.height / y.height for view in maps[1:-1])
+    room = max(CACHE_BYTES - sum(layer.weight_bytes for layer in layers), CACHE_BYTES // 2)
+    rows = round_up(max(1, int(room / 2 / row_bytes)), layers[-1].granule)
+    # Each job recomputes the rows that it shares with its neighbours, so jobs are kept tall.
+    per_thread = max(1, min(4, y.height // (24 * workspace.threads)))
+    phase = []
+    for top, bottom in cut(y.height, workspace.threads * per_thread, layers[-1].granule):
+        bands = cut(bottom - top, ceil_div(bottom - top, rows), layers[-1].granule)
+        phase.append(_slide(layers, maps, residual, [(top + first, top + last) for first, last in bands]))
+    return phase
+
+
+def _slide(layers: Sequence[Layer], maps: Sequence[View], residual: View, bands: list[tuple[int, int]]) -> Job:
+    needs = [bands]  # for each layer, the rows of its output that each band needs
+    for reader, writer, view in zip(layers[:0:-1], layers[-2::-1], maps[-2:0:-1], strict=True):
+        read, unit = [reader.window.rows_read(*band) for band in needs[0]], writer.granule
+        needs.insert(0, [(max(0, a) // unit * unit, min(view.height, round_up(b, unit))) for a, b in read])
+    buffers = [SCRATCH]
+    for view, needed in zip(maps[1:-1], needs, strict=False):
+        tallest = max(last - first for first, last in needed)
+        buffers.append(layers[0].workspace.reserve(buffers[-1], tallest * view.width * view.channels))
+    job: Job = []
+    held = [NO_VIEW] * len(layers)
+    for index, band in enumerate(bands):
+        x = maps[0]
+        for stage, layer in enumerate(layers[:-1]):
+            (first, last), shape = needs[stage][index], maps[stage + 1]
+            # Placed so that row `first` falls on the start of the buffer.
+            y = shape._replace(address=buffers[stage] - 4 * first * shape.width * shape.channels, step=shape.channels)
+            ready = max(first, needs[stage][index - 1][1]) if index else first
+            if ready > first and y != held[stage]:
+                job.append(copy_rows(held[stage], y, first, ready))
+            if last > ready:
+                job += layer.band(x, y, NO_VIEW, ready, last, buffers[-1])
+            x = held[stage] = y
+        job += layers[-1].band(x, maps[-1], residual, *band, buffers[-1])
+    return job

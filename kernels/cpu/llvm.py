@@ -1,0 +1,249 @@
+"""The one file that speaks LLVM: `Value`, the machine operations on it, and the `unrolled` bridge to Numba.
+
+An `unrolled` function is ordinary Python that runs while a kernel is being compiled. Its loops and lists vanish,
+and each operation on a `Value` leaves one instruction behind. That is how a tile of sums stays in registers.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import numba.core.cgutils
+import numba.core.typing.templates
+import numba.extending
+from llvmlite import ir
+
+from minidet.kernels.cpu.isa import LANES
+
+F = TypeVar("F", bound=Callable[..., Any])
+types: Any = numba.types
+extending: Any = numba.extending
+templates: Any = numba.core.typing.templates
+cgutils: Any = numba.core.cgutils
+
+FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+_builders: list[Any] = []  # the last is where instructions go; Numba compiles one function at a time
+
+
+class Pointer(types.CPointer):  # type: ignore[misc]
+    """A C pointer that also supports `pointer + elements`."""
+
+    def __init__(self, dtype: Any):
+        super().__init__(dtype)
+        self.name = f"Pointer({dtype})"
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    """One SIMD register of float32."""
+
+
+VECTOR = Vector(f"Vector{LANES}")
+extending.register_model(Pointer)(extending.models.PointerModel)
+extending.register_model(Vector)(lambda manager, kind: extending.models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def emit(instruction: str, *operands: Any, **options: Any) -> "Value":
+    unwrapped = [operand.ir if isinstance(operand, Value) else operand for operand in operands]
+    return Value(getattr(_builders[-1], instruction)(*unwrapped, **options))
+
+
+def intrinsic(name: str, result: Any, *operands: "Value") -> "Value":
+    signature = ir.FunctionType(result, [operand.ir.type for operand in operands])
+    return emit("call", cgutils.get_or_insert_function(_builders[-1].module, signature, name), [v.ir for v in operands])
+
+
+def _arithmetic(on_integers: str, on_floats: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        if isinstance(self.ir.type, ir.PointerType):
+            return emit("gep", self, [lift(other, INT64).ir])
+        a, b = _alike(other, self) if reflected else _alike(self, other)
+        return emit(on_floats, a, b, flags=["contract"]) if a.is_float else emit(on_integers, a, b)
+
+    return apply
+
+
+class Value:
+    """An integer, float, pointer or vector that exists when the kernel runs. Scalars spread over vectors."""
+
+    def __init__(self, value: Any):
+        self.ir = value
+
+    @property
+    def is_float(self) -> bool:
+        return self.ir.type in (FLOAT, FLOATS)
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic("sdiv", "fdiv"), _arithmetic("sdiv", "fdiv", reflected=True)
+    __and__, __lshift__, __rshift__ = _arithmetic("and_", ""), _arithmetic("shl", ""), _arithmetic("ashr", "")
+
+    def __lt__(self, other: Any) -> "Value":
+        return emit("fcmp_ordered" if self.is_float else "icmp_signed", "<", *_alike(self, other))
+
+    def __gt__(self, other: Any) -> "Value":
+        return emit("fcmp_ordered" if self.is_float else "icmp_signed", ">", *_alike(self, other))
+
+    def __getitem__(self, index: Any) -> "Value":
+        return emit("load", self + index)
+
+    def viewed(self, kind: Any) -> "Value":
+        return emit("bitcast", self, kind)
+
+
+def lift(value: Any, kind: Any) -> Value:
+    """A Python number or a scalar as a `Value` of this LLVM type."""
+    if not isinstance(value, Value):
+        number = float(value) if kind in (FLOAT, FLOATS) else int(value)
+        return Value(kind([number] * kind.count if isinstance(kind, ir.VectorType) else number))
+    if isinstance(kind, ir.VectorType) and not isinstance(value.ir.type, ir.VectorType):
+        first = emit("insert_element", kind(ir.Undefined), value, INT32(0))
+        return emit("shuffle_vector", first, first, WORDS([0] * LANES))
+    return value
+
+
+def _alike(a: Any, b: Any) -> tuple[Value, Value]:
+    kinds = [value.ir.type for value in (a, b) if isinstance(value, Value)] or [INT64]
+    kind = max(kinds, key=lambda kind: isinstance(kind, ir.VectorType))
+    return lift(a, kind), lift(b, kind)
+
+
+def select(condition: Value, a: Any, b: Any) -> Value:
+    return emit("select", condition, *_alike(a, b))
+
+
+def branch(condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """A real `if`. Both sides return nothing, or nested lists of one shape."""
+    builder, sides = _builders[-1], []
+    with builder.if_else(condition.ir) as blocks:
+        for block, side in zip(blocks, (then, otherwise), strict=True):
+            with block:
+                sides.append((side(), builder.block))
+
+    def merge(a: Any, b: Any) -> Any:
+        if not isinstance(a, Value):
+            return a and [merge(*pair) for pair in zip(a, b, strict=True)]
+        phi = builder.phi(a.ir.type)
+        phi.add_incoming(a.ir, sides[0][1])
+        phi.add_incoming(b.ir, sides[1][1])
+        return Value(phi)
+
+    return merge(sides[0][0], sides[1][0])
+
+
+def read_vector(pointer: Value) -> Value:
+    return emit("load", pointer.viewed(FLOATS.as_pointer()), align=4)
+
+
+def write_vector(pointer: Value, vector: Value, lanes: Value | None = None) -> None:
+    """Stores the first `lanes` lanes (none if that is negative), or all."""
+    target = pointer.viewed(vector.ir.type.as_pointer())
+    if lanes is None:
+        emit("store", vector, target, align=4)
+    else:
+        mask = Value(WORDS(list(range(LANES)))) < emit("trunc", lanes, INT32)
+        intrinsic(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, target, lift(4, INT32), mask)
+
+
+def zeros_address() -> Value:
+    zeros = cgutils.global_constant(_builders[-1].module, "zeros", FLOATS([0.0] * LANES))
+    return Value(zeros).viewed(FLOAT.as_pointer())
+
+
+def sum_lanes(vector: Value) -> Value:
+    total = intrinsic(f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, lift(0, FLOAT), vector)
+    total.ir.fastmath.add("reassoc")
+    return total
+
+
+def prefetch_line(pointer: Value) -> None:
+    """Asks for a cache line to be brought into L2. Any address is allowed."""
+    intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, *(lift(flag, INT32) for flag in (0, 2, 1)))
+
+
+def dot_bfloat16_pairs(sums: Value, a: Value, b: Value) -> Value:
+    """Each 32-bit lane of a and b holds two bfloat16. Written as assembly because llvmlite has no such type."""
+    signature = ir.FunctionType(FLOATS, [FLOATS] * 3)
+    return emit("asm", signature, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums.ir, a.ir, b.ir], False)
+
+
+def to_bfloat16_pairs(low: Value, high: Value) -> Value:
+    signature = ir.FunctionType(FLOATS, [FLOATS] * 2)
+    return emit("asm", signature, "vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", [low.ir, high.ir], False)
+
+
+def atomic_add(pointer: Value, amount: Any) -> Value:
+    return emit("atomic_rmw", "add", pointer, lift(amount, INT64), "acq_rel")
+
+
+def atomic_read(pointer: Value) -> Value:
+    return emit("load_atomic", pointer, "acquire", 8)
+
+
+def call_address(address: Value, arguments: list[Value]) -> None:
+    """In the C conventions of x86-64 and AArch64 the caller cleans up, so a callee may ignore later arguments."""
+    signature = ir.FunctionType(ir.VoidType(), [INT64] * len(arguments))
+    emit("call", emit("inttoptr", address, signature.as_pointer()), [argument.ir for argument in arguments])
+
+
+def _from_numba(kind: Any, value: Any) -> Any:
+    if isinstance(kind, types.IntegerLiteral):
+        return kind.literal_value
+    if isinstance(kind, types.BaseTuple):
+        return [_from_numba(item, _builders[-1].extract_value(value, index)) for index, item in enumerate(kind)]
+    if isinstance(kind, types.Array):
+        return Value(_builders[-1].extract_value(value, 4))  # the field that points to its data
+    return emit("fptrunc", value, FLOAT) if kind == types.float64 else Value(value)
+
+
+def _to_numba(result: Any) -> tuple[Any, Any]:
+    if result is None:
+        return types.none, cgutils.voidptr_t(None)
+    if isinstance(result, Value):
+        if isinstance(result.ir.type, ir.PointerType):
+            element = {FLOAT: types.float32, INT64: types.int64, ir.IntType(8): types.uint8}[result.ir.type.pointee]
+            return Pointer(element), result.ir
+        return {FLOATS: VECTOR, FLOAT: types.float32, INT64: types.int64}[result.ir.type], result.ir
+    kinds, values = zip(*map(_to_numba, result), strict=True)
+    return types.UniTuple(kinds[0], len(kinds)), cgutils.pack_array(_builders[-1], values)
+
+
+def _expose(key: Any, function: Callable[..., Any], *patterns: Any) -> None:
+    def trace(builder: Any, kinds: Any, values: Any) -> tuple[Any, Any]:
+        _builders.append(builder)
+        try:
+            return _to_numba(function(*map(_from_numba, kinds, values)))
+        finally:
+            _builders.pop()
+
+    @cache
+    def result_type(kinds: tuple[Any, ...]) -> Any:
+        """Found by tracing into a module that is thrown away."""
+        inputs = [numba.core.datamodel.default_manager[kind].get_value_type() for kind in kinds]
+        draft = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), inputs), "draft")
+        return trace(ir.IRBuilder(draft.append_basic_block()), kinds, draft.args)[0]
+
+    def generic(_: Any, kinds: tuple[Any, ...], __: Any) -> Any:
+        if all(map(isinstance, kinds, patterns)):
+            return templates.signature(result_type(tuple(kinds)), *kinds)
+        return None
+
+    members = {"key": key, "generic": generic, "prefer_literal": True}
+    templates.infer_global(key, types.Function(type("Unrolled", (templates.AbstractTemplate,), members)))
+    lower = extending.lower_builtin(key, *(patterns or [types.VarArg(types.Any)]))
+    lower(lambda _, builder, signature, values: trace(builder, signature.args, values)[1])
+
+
+def unrolled(function: F) -> F:
+    """Lets kernels call `function`. Constant integers arrive as `int`, tuples as lists, the rest as `Value`."""
+    _expose(function, function)
+    return function
+
+
+for _add in (operator.add, operator.iadd):
+    _expose(_add, operator.add, Pointer, types.Integer)
+for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
+    _expose(_operator, _operator, Vector, Vector)
+    _expose(_operator, _operator, Vector, types.Float)

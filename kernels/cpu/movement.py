@@ -1,0 +1,134 @@
+"""Kernels that only move values: copy, upsample, pad, shuffle, and the change from and to PyTorch's layout."""
+
+from typing import Any
+
+import numpy as np
+
+from minidet.kernels.cpu import llvm
+from minidet.kernels.cpu.compiler import Call, Floats, Function, Ints, kernel
+from minidet.kernels.cpu.isa import LANES
+from minidet.kernels.cpu.llvm import Value, unrolled
+from minidet.kernels.cpu.simd import load, splat, store
+from minidet.kernels.cpu.workspace import Phase, Workspace
+from minidet.kernels.records import Array, View
+
+
+@kernel
+def copy() -> Function:
+    """Pixel i goes to `repeat` neighbouring pixels of y, in each of `repeat` rows."""
+
+    def run(x: Floats, x_step: int, y: Floats, y_step: int, rows: int, width: int, channels: int, repeat: int) -> None:
+        for row in range(rows * repeat):
+            source = x + row // repeat * width * x_step
+            for _ in range(width):
+                for _ in range(repeat):
+                    for channel in range(0, channels, LANES):
+                        store(y + channel, load(source + channel), channels - channel)
+                    y += y_step
+                source += x_step
+
+    return run
+
+
+def copy_rows(x: View, y: View, first: int, last: int, repeat: int = 1) -> Call:
+    if repeat == 1 and x.step == y.step == x.channels:
+        return copy(), x.at(first), 0, y.at(first), 0, 1, 1, (last - first) * x.width * x.channels, 1
+    return copy(), x.at(first), x.step, y.at(first * repeat), y.step, last - first, x.width, x.channels, repeat
+
+
+def upsample(workspace: Workspace, x: View, y: View, factor: int = 1) -> Phase:
+    return [[copy_rows(x, y, *rows, factor)] for rows in workspace.share(x.height, y.pixels * y.channels / 8)]
+
+
+@unrolled
+def _load_packed(x: Any, bfloat16: int) -> Value:
+    return llvm.to_bfloat16_pairs(load(x), load(x + LANES)) if bfloat16 else load(x)
+
+
+@kernel
+def pad(bfloat16: int) -> Function:
+    """Rows first to last of x, densely packed between zeros, and rounded to bfloat16 if asked.
+
+    Whole vectors are stored; what one run spills is overwritten by the next.
+    """
+    packing = 2 if bfloat16 else 1
+
+    def run(
+        x: Floats, x_step: int, height: int, width: int, channels: int,
+        first: int, last: int, left: int, right: int, y: Floats,
+    ) -> None:  # fmt: skip
+        words = channels // packing
+        runs, length = (1, width * words) if x_step == channels else (width, words)
+        for row in range(first, last):
+            inside = 0 <= row < height
+            for index in range(0, (left if inside else left + width) * words, LANES):
+                store(y + index, splat(0))
+            if inside:
+                for pixel in range(runs):
+                    source, target = x + (row * width + pixel) * x_step, y + (left + pixel) * words
+                    for index in range(0, length, LANES):
+                        store(target + index, _load_packed(source + index * packing, bfloat16))
+            y += (left + width) * words
+            for index in range(0, right * words, LANES):
+                store(y + index, splat(0))
+            y += right * words
+
+    return run
+
+
+@kernel
+def pick() -> Function:
+    """y[row, column, c] = x[row // up * down, column // up * down] at offsets[row % up, column % up, c]."""
+
+    def run(
+        x: Floats, x_step: int, x_width: int, offsets: Ints, up: int, down: int,
+        y: Floats, y_step: int, width: int, channels: int, first: int, last: int,
+    ) -> None:  # fmt: skip
+        for row in range(first, last):
+            for column in range(width):
+                source = x + (row // up * x_width + column // up) * down * x_step
+                table, target = offsets + (row % up * up + column % up) * channels, y + (row * width + column) * y_step
+                for channel in range(channels):
+                    target[channel] = source[table[channel]]
+
+    return run
+
+
+def rearrange(workspace: Workspace, x: View, y: View, sources: Array, down: int) -> Phase:
+    """sources (up, up, C, 3) holds each value's row and column within a cell of x, and its channel."""
+    offsets = workspace.keep(sources @ np.array([x.width * x.step, x.step, 1]), np.int64)
+    shared = (pick(), x.address, x.step, x.width, offsets, len(sources), down, y.address, y.step, y.width, y.channels)
+    return [[(*shared, *rows)] for rows in workspace.share(y.height, y.pixels * y.channels)]
+
+
+@kernel
+def transpose(fixed_columns: int) -> Function:
+    """y[row, column] = x[column, row]. With three columns fixed, LLVM turns the loop into vector shuffles."""
+
+    def run(x: Floats, x_step: int, y: Floats, y_step: int, rows: int, columns: int) -> None:
+        if fixed_columns:
+            for row in range(rows):
+                for column in range(fixed_columns):
+                    y[row * fixed_columns + column] = x[column * x_step + row]
+        else:
+            for first in range(0, columns, 64):  # the lines of x that a block touches stay in L1
+                for row in range(rows):
+                    for column in range(first, min(first + 64, columns)):
+                        y[row * y_step + column] = x[column * x_step + row]
+
+    return run
+
+
+def from_planes(workspace: Workspace, planes: int, y: View) -> Phase:
+    code = transpose(3 if y.step == y.channels == 3 else 0)
+    return [
+        [(code, planes + 4 * first, y.pixels, y.address + 4 * first * y.step, y.step, last - first, y.channels)]
+        for first, last in workspace.share(y.pixels, y.pixels * y.channels, 16)
+    ]
+
+
+def to_planes(workspace: Workspace, x: View, planes: int) -> Phase:
+    return [
+        [(transpose(0), x.address + 4 * first * x.step, x.step, planes + 4 * first, x.pixels, x.channels, last - first)]
+        for first, last in workspace.share(x.pixels, x.pixels * x.channels, 16)
+    ]

@@ -1,0 +1,101 @@
+"""From uint8 pixels to the network's input in one pass: resize across, resize down, pad and normalise."""
+
+import numpy as np
+
+from minidet.kernels.cpu.compiler import Bytes, Floats, Function, Ints, kernel
+from minidet.kernels.cpu.isa import LANES
+from minidet.kernels.cpu.simd import load, maximum, minimum, rounded, splat, store, sum_lanes
+from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
+from minidet.kernels.records import Placement, View
+
+
+@kernel
+def resize_across(grey: int) -> Function:
+    """Source rows `rows[0..count]` to y (count, width, 3). `red` is where the source's third channel goes."""
+
+    def run(
+        picture: Bytes, row_bytes: int, length: int, rows: Ints, count: int, starts: Ints, weights: Floats, taps: int,
+        red: int, whole_levels: int, line: Floats, y: Floats, width: int,
+    ) -> None:  # fmt: skip
+        for index in range(length, length + taps):  # read with a weight of 0, so it must not hold a NaN
+            line[index] = 0
+        for row in range(count):
+            source = picture + rows[row] * row_bytes
+            for index in range(length):
+                line[index] = source[index]
+            for column in range(width):
+                w, target = weights + column * taps, y + 3 * column
+                if grey:
+                    total = splat(0)
+                    for tap in range(0, taps, LANES):
+                        total = total + load(line + (starts[column] + tap)) * load(w + tap)
+                    target[0] = target[1] = target[2] = sum_lanes(total)
+                else:
+                    pixel = line + 3 * starts[column]
+                    b, g, r = pixel[0] * w[0], pixel[1] * w[0], pixel[2] * w[0]
+                    for tap in range(1, taps):
+                        pixel += 3
+                        b, g, r = b + pixel[0] * w[tap], g + pixel[1] * w[tap], r + pixel[2] * w[tap]
+                    target[2 - red], target[1], target[red] = b, g, r
+            if whole_levels:
+                for index in range(0, 3 * width, LANES):
+                    store(y + index, minimum(255, maximum(0, rounded(load(y + index)))))
+            y += 3 * width
+
+    return run
+
+
+@kernel
+def resize_down() -> Function:
+    """Each row of y is a weighted sum of rows of x, times gains plus offsets, all `length` long."""
+
+    def run(
+        x: Floats, length: int, starts: Ints, weights: Floats, taps: int, count: int,
+        whole_levels: int, gains: Floats, offsets: Floats, y: Floats, y_row: int,
+    ) -> None:  # fmt: skip
+        for row in range(count):
+            source, w = x + starts[row] * length, weights + row * taps
+            for index in range(0, length, LANES):
+                level = splat(0)
+                for tap in range(taps):
+                    level = level + load(source + (tap * length + index)) * w[tap]
+                if whole_levels:
+                    level = minimum(255, maximum(0, rounded(level)))
+                store(y + (row * y_row + index), level * load(gains + index) + load(offsets + index), length - index)
+
+    return run
+
+
+def place(workspace: Workspace, picture: int, row_bytes: int, length: int, grey: bool, how: Placement, y: View) -> Phase:
+    """`length` is the number of bytes in a row of the picture, and `row_bytes` the distance between rows."""
+    width, height, taps = len(how.across.starts), len(how.down.starts), how.down.weights.shape[1]
+    weights = how.across.weights
+    if grey:
+        weights = np.pad(weights, [(0, 0), (0, round_up(weights.shape[1], LANES) - weights.shape[1])])
+    across = (workspace.keep(how.across.starts, np.int64), workspace.keep(weights), weights.shape[1])
+    between = workspace.reserve(SCRATCH, length + weights.shape[1])
+    gains, offsets = (workspace.keep(np.tile(numbers, y.width)) for numbers in (how.gain, how.offset))
+    phase = Phase()
+    for first, last in cut(height, round_up(ceil_div(height, 48), workspace.threads)):
+        starts = how.down.starts[first:last]
+        rows = np.unique(starts[:, None] + np.arange(taps))  # a strong bilinear shrink skips most source rows
+        workspace.reserve(between, len(rows) * 3 * width)
+        source = (resize_across(grey), picture, row_bytes, length, workspace.keep(rows, np.int64), len(rows))
+        down = (workspace.keep(np.searchsorted(rows, starts), np.int64), workspace.keep(how.down.weights[first:last]))
+        target = (gains, offsets, y.at(how.top + first, 3 * how.left), 3 * y.width)
+        phase.append(
+            [
+                (*source, *across, 0 if how.rgb else 2, how.rounded and taps > 2, SCRATCH, between, width),
+                (resize_down(), between, 3 * width, *down, taps, last - first, how.rounded, *target),
+            ]
+        )
+    # The padding is a sum of no rows, with its own level as the offset.
+    levels = workspace.keep(np.tile(how.pad * np.array(how.gain) + how.offset, y.width))
+    zeros, right, bottom = workspace.starts(1, 0, y.height, 0), how.left + width, how.top + height
+    margins = [(0, how.top, 0, y.width), (bottom, y.height, 0, y.width)]
+    margins += [(how.top, bottom, 0, how.left), (how.top, bottom, right, y.width)]
+    padding: Job = [
+        (resize_down(), 0, 3 * (end - start), zeros, 0, 0, last - first, 0, gains, levels, y.at(first, 3 * start), 3 * y.width)
+        for first, last, start, end in margins
+    ]
+    return [*phase, padding]

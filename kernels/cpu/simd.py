@@ -1,0 +1,98 @@
+"""The vector vocabulary of the kernels. A tile is a list of rows of vectors, all held in registers."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from minidet.kernels.cpu import llvm
+from minidet.kernels.cpu.isa import LANES
+from minidet.kernels.cpu.llvm import FLOATS, INT64, WORDS, Value, branch, lift, select, unrolled
+
+Tile: TypeAlias = list[list[Value]]
+
+prefetch = unrolled(llvm.prefetch_line)
+sum_lanes = unrolled(llvm.sum_lanes)
+load = unrolled(llvm.read_vector)
+
+
+@unrolled
+def splat(scalar: Any) -> Value:
+    return lift(scalar, FLOATS)
+
+
+@unrolled
+def store(pointer: Value, vector: Value, count: Any = None) -> None:
+    """Stores the first `count` lanes. Loads need no such care: every buffer ends in slack."""
+    if count is None:
+        llvm.write_vector(pointer, vector)
+    else:
+        store_tile(pointer, [[vector]], 0, 1, count)
+
+
+@unrolled
+def maximum(a: Any, b: Value) -> Value:
+    """A NaN in b is passed on, as in `minimum`."""
+    return select(b < a, a, b)
+
+
+@unrolled
+def minimum(a: Any, b: Value) -> Value:
+    return select(b > a, a, b)
+
+
+@unrolled
+def rounded(x: Value) -> Value:
+    return llvm.intrinsic(f"llvm.rint.v{LANES}f32", FLOATS, x)
+
+
+@unrolled
+def exp(x: Value, sign: int = 1) -> Value:
+    """e^(sign * x) = 2^n * 2^f with n whole and |f| <= 1/2, to 2e-7. Saturates near 2^-100 and 2^100."""
+    power = minimum(100.0, maximum(-100.0, x * (sign * math.log2(math.e))))
+    shifted = power + 1.5 * 2**23  # pushes the fraction out of the mantissa, and leaves n in its low bits
+    fraction = power - (shifted - 1.5 * 2**23)
+    series = splat(1.3276472e-3)
+    for coefficient in (9.6755410e-3, 5.5507133e-2, 2.4022120e-1, 6.9314697e-1, 1.0000001):
+        series = series * fraction + coefficient
+    return (series.viewed(WORDS) + (shifted.viewed(WORDS) << 23)).viewed(FLOATS)
+
+
+def each(function: Callable[..., Value], *tiles: Tile) -> Tile:
+    return [[function(*items) for items in zip(*rows, strict=True)] for rows in zip(*tiles, strict=True)]
+
+
+@unrolled
+def filled(value: Any, rows: int, columns: int) -> Tile:
+    return [[splat(value)] * columns] * rows
+
+
+@unrolled
+def load_like(tile: Tile, pointer: Value, step: Any, rows: Any) -> Tile:
+    """A tile of the same shape, with rows `step` apart. Rows past `rows` repeat the last one."""
+    last = lift(rows, INT64) - 1
+    starts = [pointer + minimum(row, last) * step if row else pointer for row in range(len(tile))]
+    return [[load(start + column * LANES) for column in range(len(tile[0]))] for start in starts]
+
+
+def load_or_zero(pointer: Value, inside: Value) -> Value:
+    return load(select(inside, pointer, llvm.zeros_address()))
+
+
+def within(index: Value, size: Value) -> Value:
+    return llvm.emit("icmp_unsigned", "<", index, size)  # a negative index is a huge unsigned one
+
+
+@unrolled
+def store_tile(pointer: Value, tile: Tile, step: Any, rows: Any, count: Any) -> None:
+    """Stores the first `count` floats of the first `rows` rows, `step` apart."""
+    rows, count = lift(rows, INT64), lift(count, INT64)
+
+    def write(masked: bool) -> None:
+        for row, vectors in enumerate(tile):
+            wanted = select(rows > row, count, 0) if masked else None
+            for column, vector in enumerate(vectors):
+                lanes = None if wanted is None else wanted - column * LANES
+                llvm.write_vector(pointer + row * step + column * LANES, vector, lanes)
+
+    whole = (rows > len(tile) - 1) & (count > len(tile[0]) * LANES - 1)
+    branch(whole, lambda: write(masked=False), lambda: write(masked=True))

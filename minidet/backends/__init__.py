@@ -1,0 +1,101 @@
+"""A back end turns a graph into a `Program`. Each is imported only when it is chosen."""
+
+import math
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from minidet.errors import MinidetError
+from minidet.graph import Graph, Node
+from minidet.kernels.records import Array, Head, Placement
+
+PRECISIONS = ("strict", "fp32", "half")
+MOST_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Step:
+    """Nodes that run as one."""
+
+    nodes: tuple[Node, ...]
+    algorithm: str
+
+
+class Program(ABC):
+    """A graph made ready for one device. It serves one caller at a time."""
+
+    graph: Graph
+    steps: list[Step]
+
+    @abstractmethod
+    def forward(self, x: Array) -> list[Array]:
+        """Contiguous float32 (N,C,H,W) to the graph's outputs, laid out likewise."""
+
+    @abstractmethod
+    def load_picture(self, picture: Array, how: Placement) -> None:
+        """Fills the input from uint8 pixels: (H,W,3) in BGR, or (H,W)."""
+
+    @abstractmethod
+    def run(self) -> None:
+        """Runs the network on the loaded picture."""
+
+    @abstractmethod
+    def read(self, name: str) -> Array:
+        """A tensor as (1,C,H,W): an output after `run`, or what the latest step of `trace` wrote."""
+
+    @abstractmethod
+    def candidates(self, heads: Sequence[Head], conf: float, multi_label: bool) -> Array:
+        """After `run`: rows of x1, y1, x2, y2, score, class."""
+
+    @abstractmethod
+    def trace(self, x: Array) -> Iterator[tuple[list[str], float]]:
+        """Runs one image step by step, and yields the tensors that each step stored and the seconds that it took."""
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no such cgroup, or the word "max"
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how exactly to compute."""
+
+    device: str = "cpu"
+    precision: str = "fp32"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"cpu|numpy|cuda(:\d+)?", str(self.device)):
+            raise MinidetError(f"unknown device {self.device!r}; choose cpu, cuda, cuda:N or numpy")
+        if self.precision not in PRECISIONS:
+            raise MinidetError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
+        if self.threads is not None and self.threads not in range(1, MOST_THREADS + 1):
+            raise MinidetError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {self.threads!r}")
+
+    @property
+    def thread_count(self) -> int:
+        return int(self.threads or usable_cores())
+
+    def prepare(self, graph: Graph) -> Program:
+        if self.device == "numpy":
+            from minidet.backends.reference import ReferenceProgram
+
+            return ReferenceProgram(graph)
+        if self.device == "cpu":
+            from minidet.backends.cpu import CpuProgram
+
+            return CpuProgram(graph, self.precision, self.thread_count)
+        from minidet.backends.cuda import CudaProgram
+
+        return CudaProgram(graph, self.precision, self.device)

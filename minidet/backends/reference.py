@@ -1,0 +1,95 @@
+"""The NumPy back end. It runs the graph as written, with no rewrite and no arena, so it can judge the others."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import assert_never
+
+import numpy as np
+
+from minidet import graph as ops
+from minidet.backends import Program, Step
+from minidet.graph import Graph, Node
+from minidet.kernels.records import Array, Head, Placement
+from minidet.kernels.reference import layers, pictures
+
+
+def compute(node: Node, inputs: Sequence[Array]) -> Array:
+    x, others = inputs[0], inputs[1:]
+    match op := node.op:
+        case ops.Input():
+            y = x
+        case ops.Conv(filters):
+            y = sum(others, layers.convolve(x, filters))
+        case ops.BatchNorm():
+            y = layers.batch_norm(x, op.gamma, op.beta, op.mean, op.variance, op.eps)
+        case ops.LayerNorm():
+            y = layers.layer_norm(x, op.gamma, op.beta, op.eps)
+        case ops.Sum(factors, activation):
+            y = layers.activate(layers.weighted_sum(inputs, factors), activation)
+        case ops.Gate(activation):
+            y = x * layers.activate(others[0], activation)
+        case ops.Blend():
+            y = layers.blend(x, others)
+        case ops.MaxPool(window, zero_padded):
+            y = layers.max_pool(x, window, 0 if zero_padded else -np.inf)
+        case ops.GlobalPool(kind):
+            y = layers.global_pool(x, kind, *others)
+        case ops.Upsample(factor):
+            y = layers.upsample(x, factor)
+        case ops.Rearrange(sources, down):
+            y = layers.rearrange(x, sources, down, node.size)
+        case ops.Concat():
+            y = np.concatenate(inputs, 1)
+        case ops.Slice(first):
+            y = x[:, first : first + node.channels]
+        case _:
+            assert_never(op)
+    return y
+
+
+def walk(graph: Graph, x: Array, function: Callable[[Node, Sequence[Array]], Array] = compute) -> Iterator[tuple[Node, Array]]:
+    """Each node with its value, in x's precision. A value is dropped after its last reader."""
+    values, unread = dict[str, Array](), graph.readers()
+    for node in graph.nodes.values():
+        values[node.name] = function(node, [values[name] for name in node.inputs] or [x])
+        yield node, values[node.name]
+        for name in node.inputs:
+            unread[name] -= 1
+            if not unread[name]:
+                del values[name]
+
+
+def evaluate(graph: Graph, x: Array) -> list[Array]:
+    found = {node.name: value for node, value in walk(graph, x) if node.name in graph.outputs}
+    return [np.array(found[name], order="C") for name in graph.outputs]
+
+
+class ReferenceProgram(Program):
+    def __init__(self, graph: Graph):
+        self.graph = graph
+        self.steps = [Step((node,), "NumPy") for node in graph.nodes.values() if node.inputs]
+        self._values: dict[str, Array] = {}
+
+    def forward(self, x: Array) -> list[Array]:
+        return evaluate(self.graph, x)
+
+    def load_picture(self, picture: Array, how: Placement) -> None:
+        self._values[self.graph.input.name] = pictures.place(picture, how, *self.graph.input.size)
+
+    def run(self) -> None:
+        self._values.update(zip(self.graph.outputs, self.forward(self.read(self.graph.input.name)), strict=True))
+
+    def read(self, name: str) -> Array:
+        return self._values[name]
+
+    def candidates(self, heads: Sequence[Head], conf: float, multi_label: bool) -> Array:
+        pairs = zip(self.graph.outputs, heads, strict=True)
+        return np.concatenate([pictures.decode(self.read(name)[0], head, conf, multi_label) for name, head in pairs])
+
+    def trace(self, x: Array) -> Iterator[tuple[list[str], float]]:
+        started = time.perf_counter()
+        for node, value in walk(self.graph, x):
+            self._values = {node.name: value}
+            if node.inputs:
+                yield [node.name], time.perf_counter() - started
+            started = time.perf_counter()

@@ -1,0 +1,1 @@
+"""Bytes in, named arrays and plain records out. Nothing in a file is ever imported or called."""

@@ -1,0 +1,47 @@
+"""minidet's own model file: safetensors, with a format version and a JSON card in its metadata."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from minidet.weights_io.files import Array, FormatError, from_bfloat16, refuse_impostor, replacing
+
+VERSION = 1
+DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, Any] | None]:
+    """The tensors, and the card if minidet wrote the file."""
+    refuse_impostor(path)
+    data, tensors = path.read_bytes(), {}
+    try:
+        for name, entry in sorted(safetensors.deserialize(data)):  # as bytes, because NumPy has no bfloat16
+            values = np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            tensors[name] = from_bfloat16(values) if entry["dtype"] == "BF16" else values
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+        if "minidet" not in metadata:
+            return tensors, None
+        card = dict(json.loads(metadata["minidet"]))
+        version = card.pop("format")
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise FormatError(f"this is not a whole safetensors file of ordinary tensors ({error!s:.100})") from None
+    if version != VERSION:
+        raise FormatError(f"it is in format {version!s:.20}, and this minidet reads format {VERSION}; upgrade minidet")
+    return tensors, card
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Array], card: Mapping[str, Any]) -> None:
+    dense = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
+    with replacing(path) as unfinished:
+        unfinished.touch()
+        mode = unfinished.stat().st_mode  # the library would leave the file readable by its owner only
+        try:
+            safetensors.numpy.save_file(dense, unfinished, {"minidet": json.dumps({"format": VERSION, **card})})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+        unfinished.chmod(mode)
