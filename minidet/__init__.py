@@ -1,0 +1,43 @@
+"""minidet runs YOLO-family detectors with no deep-learning framework. Start with `minidet.load`."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if not (Path(__file__).parent / "kernels").is_dir():  # a checkout in which git wrote the links as text files
+    __path__.append(str(Path(__file__).parents[1]))
+
+if TYPE_CHECKING:
+    from minidet import blocks, ops
+    from minidet.anchors import kmeans_anchors
+    from minidet.builder import Builder
+    from minidet.card import architecture
+    from minidet.detector import Detector, load
+    from minidet.errors import InputError, MinidetError
+    from minidet.overlap import box_iou, box_loss, varifocal_loss
+    from minidet.results import Result
+    from minidet.suppression import fuse_boxes, matrix_nms, nms, soft_nms
+
+__all__ = [
+    "Builder", "Detector", "InputError", "MinidetError", "Result", "architecture", "blocks", "box_iou", "box_loss",
+    "fuse_boxes", "kmeans_anchors", "load", "matrix_nms", "nms", "ops", "soft_nms", "varifocal_loss",
+]  # fmt: skip
+_HOMES = {
+    "anchors": ["kmeans_anchors"],
+    "builder": ["Builder"],
+    "card": ["architecture"],
+    "detector": ["Detector", "load"],
+    "errors": ["InputError", "MinidetError"],
+    "overlap": ["box_iou", "box_loss", "varifocal_loss"],
+    "results": ["Result"],
+    "suppression": ["fuse_boxes", "matrix_nms", "nms", "soft_nms"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each name is imported on first use, so that `import minidet` is instant."""
+    if name not in __all__:
+        raise AttributeError(f"module 'minidet' has no attribute {name!r}")
+    home = next((module for module, names in _HOMES.items() if name in names), None)
+    globals()[name] = getattr(import_module(f"minidet.{home}"), name) if home else import_module(f"minidet.{name}")
+    return globals()[name]

@@ -26,7 +26,11 @@ def _with_class_count(model: Model, measure: Callable[[Shapes], int], found: int
     if "nc" not in options_of(model.function):
         return model
     one, two = (measure(changed(model, nc=count).shapes()) for count in (1, 2))
-    return changed(model, nc=(found - one) // (two - one) + 1) if two > one <= found and (found - one) % (two - one) == 0 else model
+    return (
+        changed(model, nc=(found - one) // (two - one) + 1)
+        if two > one <= found and (found - one) % (two - one) == 0
+        else model
+    )
 
 
 def checked(model: Model, tensors: Mapping[str, Array], notes: Mapping[str, list[str]]) -> Model:
@@ -47,7 +51,9 @@ def bind_darknet(model: Model, floats: Array, choices: Mapping[str, Any]) -> Mod
     model = changed(_with_class_count(changed(model, **choices), total, len(floats)), **choices)
     shapes = model.shapes()
     if total(shapes) != len(floats):
-        raise MinidetError(f"it holds {len(floats):,} floats but this network needs {total(shapes):,}. Another class count?")
+        raise MinidetError(
+            f"it holds {len(floats):,} floats but this network needs {total(shapes):,}. Another class count?"
+        )
     layers: list[list[str]] = []
     for key, shape in shapes.items():
         if len(shape) == 4 or not layers:
@@ -71,7 +77,9 @@ def _stated_facts(model: Model, checkpoint: Checkpoint) -> dict[str, Any]:
         return ultralytics.facts_of(checkpoint.module, tensors)
     for key, cells in tensors.items():
         if key.endswith(".anchors") and key.replace(".anchors", ".m.0.weight") in tensors and cells.ndim == 3:
-            facts["anchors"] = [(level.astype(float) * 2.0 ** (6 - len(cells) + i)).tolist() for i, level in enumerate(cells)]
+            facts["anchors"] = [
+                (level.astype(float) * 2.0 ** (6 - len(cells) + i)).tolist() for i, level in enumerate(cells)
+            ]
     return facts
 
 
@@ -85,20 +93,36 @@ def bind_checkpoint(model: Model, checkpoint: Checkpoint, choices: Mapping[str, 
     model = changed(model, **{**habits, **stated, **choices})
     wanted, known = list(model.shapes()), {schemes.canonical(key): key for key in tensors}
     numbered = origin not in ("", "bubbliiiing") and model.card.architecture != "darknet"
-    sources = schemes.in_layer_order(wanted, tensors) if numbered else {key: known.get(schemes.canonical(key), key) for key in wanted}
+    sources = (
+        schemes.in_layer_order(wanted, tensors)
+        if numbered
+        else {key: known.get(schemes.canonical(key), key) for key in wanted}
+    )
     if missing := [source for source in sources.values() if source not in tensors]:
-        more = f" and {len(missing) - 1} other keys. Are they for another model or other options?" if missing[1:] else ""
+        more = (
+            f" and {len(missing) - 1} other keys. Are they for another model or other options?" if missing[1:] else ""
+        )
         raise MinidetError(f"the weights lack {missing[0]!r}{more}")
     found = {key: tensors[source] for key, source in sources.items()}
     biases = [key for key in wanted if key.endswith(".bias")]
-    model = _with_class_count(model, lambda shapes: sum(prod(shapes[key]) for key in biases), sum(found[key].size for key in biases))
+    model = _with_class_count(
+        model, lambda shapes: sum(prod(shapes[key]) for key in biases), sum(found[key].size for key in biases)
+    )
     used = set(sources.values())
-    unused = [key for key in tensors if key not in used and not key.endswith(("num_batches_tracked", ".anchors", ".anchor_grid"))]
+    unused = [
+        key
+        for key in tensors
+        if key not in used and not key.endswith(("num_batches_tracked", ".anchors", ".anchor_grid"))
+    ]
     layers = [key for key in unused if key.endswith(".weight") and tensors[key].ndim > 1]
     own = ("preset", "decode") if "layers" in stated else ("eps", "activation", "preset", "decode", "anchors", "imgsz")
     assumed = [name for name in own if name not in {**stated, **choices} and getattr(model.card, name)]
     notes = {
-        "used": [f"{len(used)} tensors" + (f" under {checkpoint.place!r}" if checkpoint.place else "") + (f", named as in {origin}" if origin else "")],
+        "used": [
+            f"{len(used)} tensors"
+            + (f" under {checkpoint.place!r}" if checkpoint.place else "")
+            + (f", named as in {origin}" if origin else "")
+        ],
         "ignored": unused,
         "assumed": [f"{name} = {getattr(model.card, name)}" for name in assumed],
     }

@@ -36,7 +36,14 @@ def alternating(g: Builder, x: Node, name: str, channels: int, count: int) -> No
 
 
 def csp(
-    g: Builder, x: Node, name: str, channels: int, depth: int = 1, skip: bool = False, conv3: Conv3 = dense, key: str = "conv"
+    g: Builder,
+    x: Node,
+    name: str,
+    channels: int,
+    depth: int = 1,
+    skip: bool = False,
+    conv3: Conv3 = dense,
+    key: str = "conv",
 ) -> Node:
     """YOLOX's CSPLayer, and with key="cv" YOLOv5's C3."""
     bypass, a = g.conv(x, f"{name}.{key}2", channels // 2), g.conv(x, f"{name}.{key}1", channels // 2)
@@ -69,10 +76,14 @@ def global_attention(
 ) -> Node:
     """GAM: a gate from a perceptron at every pixel, then a gate from two 7x7 convolutions."""
     gate = g.activate(g.conv2d(x, f"{name}.channel_attention.0", x.channels // rate), "relu")
-    y = g.multiply(x, g.conv2d(gate, f"{name}.channel_attention.2", x.channels), "sigmoid" if channel_sigmoid else "linear")
+    y = g.multiply(
+        x, g.conv2d(gate, f"{name}.channel_attention.2", x.channels), "sigmoid" if channel_sigmoid else "linear"
+    )
     spatial = f"{name}.spatial_attention"
     gate = g.batch_norm(g.conv2d(y, f"{spatial}.0", x.channels // rate, 7, groups=groups), f"{spatial}.1")
-    gate = g.batch_norm(g.conv2d(g.activate(gate, "relu"), f"{spatial}.3", x.channels, 7, groups=groups), f"{spatial}.4")
+    gate = g.batch_norm(
+        g.conv2d(g.activate(gate, "relu"), f"{spatial}.3", x.channels, 7, groups=groups), f"{spatial}.4"
+    )
     return g.multiply(y, g.channel_shuffle(gate, 4) if shuffle else gate, "sigmoid", name)
 
 
@@ -92,7 +103,9 @@ def asff(g: Builder, levels: Sequence[Node], name: str, target: int, squeezed: i
             x = g.conv(g.max_pool(x, 3, 2) if level > target + 1 else x, f"{name}.stride_level_{level}", channels, 3, 2)
         resized.append(x)
     votes = g.cat(*(g.conv(x, f"{name}.weight_level_{level}", squeezed) for level, x in enumerate(resized)))
-    return g.conv(g.blend(g.conv2d(votes, f"{name}.weight_levels", len(levels)), resized), f"{name}.expand", channels, 3)
+    return g.conv(
+        g.blend(g.conv2d(votes, f"{name}.weight_levels", len(levels)), resized), f"{name}.expand", channels, 3
+    )
 
 
 def subpixel_skip(g: Builder, x: Node, deeper: Node, name: str, channels: int) -> Node:

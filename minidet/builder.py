@@ -51,7 +51,9 @@ class Builder:
         else:
             self._module = name
         if min(shape) < 1 or shape[0] * shape[1] * shape[2] > MOST_VALUES:
-            raise MinidetError(f"layer {name!r} would be {_sides(shape)}; a map holds from 1 to 2^31 values. Check imgsz.")
+            raise MinidetError(
+                f"layer {name!r} would be {_sides(shape)}; a map holds from 1 to 2^31 values. Check imgsz."
+            )
         self.nodes[name] = Node(name, op, tuple(node.name for node in inputs), shape)
         return self.nodes[name]
 
@@ -68,10 +70,14 @@ class Builder:
 
     # Layers with weights
 
-    def convolve(self, x: Node, name: str | None, weight: Array, bias: Array | None, window: Window, groups: int = 1) -> Node:
+    def convolve(
+        self, x: Node, name: str | None, weight: Array, bias: Array | None, window: Window, groups: int = 1
+    ) -> Node:
         """A convolution whose weights are given as arrays."""
         if groups < 1 or len(weight) % groups or weight.shape[1] * groups != x.channels:
-            raise MinidetError(f"convolution {name!r}: {_sides(weight.shape)} weights in {groups} groups do not fit {x.channels} channels")
+            raise MinidetError(
+                f"convolution {name!r}: {_sides(weight.shape)} weights in {groups} groups do not fit {x.channels} channels"
+            )
         shape = (len(weight), *window.output_size(*x.size))
         shift = np.zeros(len(weight)) if bias is None else bias.astype(np.float64)
         return self.add_node(name, graph.Conv(Filters(weight, np.ones(len(weight)), shift, window, groups)), [x], shape)
@@ -88,7 +94,9 @@ class Builder:
 
     def batch_norm(self, x: Node, name: str, eps: float | None = None) -> Node:
         parts = ("weight", "bias", "running_mean", "running_var")
-        gamma, beta, mean, variance = (self.parameter(f"{name}.{part}", x.channels).astype(np.float64) for part in parts)
+        gamma, beta, mean, variance = (
+            self.parameter(f"{name}.{part}", x.channels).astype(np.float64) for part in parts
+        )
         return self.add_node(name, graph.BatchNorm(gamma, beta, mean, variance, eps or self.eps), [x], x.shape)
 
     def layer_norm(self, x: Node, name: str, eps: float = 1e-5) -> Node:
@@ -109,13 +117,19 @@ class Builder:
         return self.add(x, activation=activation or self.activation, name=name)
 
     def add(
-        self, *terms: Node, factors: Sequence[float] | None = None, activation: ActivationName = LINEAR, name: str | None = None
+        self,
+        *terms: Node,
+        factors: Sequence[float] | None = None,
+        activation: ActivationName = LINEAR,
+        name: str | None = None,
     ) -> Node:
         """A 1x1 term is spread over the others."""
         shape = max(term.shape for term in terms)
         if any(term.shape not in (shape, (shape[0], 1, 1)) for term in terms):
             raise _misfit("add", name or self._module, terms)
-        op = graph.Sum(tuple(map(float, [1] * len(terms) if factors is None else factors)), activation_named(activation))
+        op = graph.Sum(
+            tuple(map(float, [1] * len(terms) if factors is None else factors)), activation_named(activation)
+        )
         return self.add_node(name, op, terms, shape)
 
     def multiply(self, x: Node, gate: Node, activation: ActivationName = LINEAR, name: str | None = None) -> Node:

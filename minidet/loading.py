@@ -87,12 +87,16 @@ def _architecture(source: PathLike | ModelFunction) -> Model | None:
     return None
 
 
-def _from_converted(model: Model | None, tensors: Mapping[str, Any], stored: Mapping[str, Any], choices: Mapping[str, Any]) -> Model:
+def _from_converted(
+    model: Model | None, tensors: Mapping[str, Any], stored: Mapping[str, Any], choices: Mapping[str, Any]
+) -> Model:
     card = Card().updated(**stored)
     if model and model.card.architecture != card.architecture:
         raise MinidetError(f"these weights are for {card.architecture}, not {model.card.architecture}")
     if not model and card.architecture not in FUNCTIONS:
-        raise MinidetError("these weights are for a network of your own; give --model FILE.py:build --weights with them")
+        raise MinidetError(
+            "these weights are for a network of your own; give --model FILE.py:build --weights with them"
+        )
     model = Model(card.updated(**choices), model.function if model else FUNCTIONS[card.architecture])
     if unused := sorted(set(tensors) - set(model.shapes())):
         raise MinidetError(f"the weights hold {unused[0]!r}, which the model lacks with these options")
@@ -145,9 +149,13 @@ def open_model(
             raise MinidetError("this file holds its own weights, so --weights has no use")
         if model is not None:
             shapes = binding.changed(model, **choices).shapes()  # a fault in the network is not the weights' fault
-            weights = weights or shipped_weights(model.card.architecture) or ("random" if stand_in or not shapes else None)
+            weights = (
+                weights or shipped_weights(model.card.architecture) or ("random" if stand_in or not shapes else None)
+            )
             if weights is None:
-                raise MinidetError("no weights come with this model; give --weights FILE (.pth, .weights or .safetensors)")
+                raise MinidetError(
+                    "no weights come with this model; give --weights FILE (.pth, .weights or .safetensors)"
+                )
             if weights == "random":
                 model = binding.changed(model, **{"preset": model.card.preset or "pil_imagenet", **choices})
                 return _named(with_random_weights(model), names)
@@ -166,7 +174,9 @@ def _named(model: Model, names: PathLike | Sequence[str] | Mapping[int, str] | N
         if names is not None and count not in (None, len(names)):
             raise MinidetError(f"there are {len(names)} names for {count} classes")
     if names is None:
-        names = model.card.names if count in (None, len(model.card.names)) else [str(index) for index in range(count or 0)]
+        names = (
+            model.card.names if count in (None, len(model.card.names)) else [str(index) for index in range(count or 0)]
+        )
     return binding.changed(model, names=[names[key] for key in sorted(names)] if isinstance(names, Mapping) else names)
 
 

@@ -25,7 +25,9 @@ def pack(sizes: dict[str, int], lives: dict[str, tuple[int, int]]) -> dict[str, 
     return offsets
 
 
-def plan(graph: Graph, steps: Sequence[Sequence[Node]], unstored: set[str], batch: int = 1) -> tuple[dict[str, View], int]:
+def plan(
+    graph: Graph, steps: Sequence[Sequence[Node]], unstored: set[str], batch: int = 1
+) -> tuple[dict[str, View], int]:
     """Each tensor's view, with addresses counted from 0, and the arena's size in bytes."""
     inside: dict[str, tuple[str, int]] = {}  # the tensor that holds this one, and at which channel
     for node in graph.nodes.values():
@@ -43,14 +45,21 @@ def plan(graph: Graph, steps: Sequence[Sequence[Node]], unstored: set[str], batc
             name, channel = inside[name][0], channel + inside[name][1]
         return name, channel
 
-    uses = [[graph.input.name], *([name for node in step for name in (node.name, *node.inputs)] for step in steps), graph.outputs]
+    uses = [
+        [graph.input.name],
+        *([name for node in step for name in (node.name, *node.inputs)] for step in steps),
+        graph.outputs,
+    ]
     lives: dict[str, tuple[int, int]] = {}
     for time, names in enumerate(uses):
         for owner in (home(name)[0] for name in names if name not in unstored):
             lives[owner] = lives.get(owner, (time, time))[0], time
     # Wide pixels start on a cache line.
     strides = {name: c if (c := graph.nodes[name].channels) < 80 else -(-c // 16) * 16 for name in lives}
-    sizes = {name: -(-4 * batch * graph.nodes[name].size[0] * graph.nodes[name].size[1] * strides[name] // 256) * 256 for name in lives}
+    sizes = {
+        name: -(-4 * batch * graph.nodes[name].size[0] * graph.nodes[name].size[1] * strides[name] // 256) * 256
+        for name in lives
+    }
     offsets, views = pack(sizes, lives), {}
     for node in graph.nodes.values():
         owner, channel = home(node.name)

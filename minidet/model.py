@@ -46,8 +46,15 @@ def _check_options(function: ModelFunction, options: Mapping[str, Any]) -> None:
             raise MinidetError(f"the model has no option {name!r}; it has {', '.join(known) or 'none'}")
         kind = known[name].annotation
         if get_origin(kind) is Literal and value not in get_args(kind):
-            raise MinidetError(f"{name} is one of {', '.join(str(choice).lower() for choice in get_args(kind))}, not {value!r:.40}")
-        allowed = {bool: value in (True, False), int: type(value) is int, float: type(value) in (int, float), str: type(value) is str}
+            raise MinidetError(
+                f"{name} is one of {', '.join(str(choice).lower() for choice in get_args(kind))}, not {value!r:.40}"
+            )
+        allowed = {
+            bool: value in (True, False),
+            int: type(value) is int,
+            float: type(value) in (int, float),
+            str: type(value) is str,
+        }
         if kind in allowed and not allowed[kind]:
             raise MinidetError(f"{name} must be of type {kind.__name__}, not {value!r:.40}")
         if kind in (int, float) and name in RANGES and not RANGES[name][0] <= value <= RANGES[name][1]:
@@ -67,7 +74,9 @@ class Model:
     def record(self, size: Size | None = None) -> tuple[Builder, list[Node]]:
         card = self.card
         _check_options(self.function, card.options)
-        g = Builder((3, *(size or card.imgsz)), self.tensors, card.activation, card.eps, card.fused, card.zero_padded_pool)
+        g = Builder(
+            (3, *(size or card.imgsz)), self.tensors, card.activation, card.eps, card.fused, card.zero_padded_pool
+        )
         try:
             made = self.function(g, g.input, **card.options)
         except FormatError as error:
@@ -94,12 +103,16 @@ class Model:
             raise MinidetError("the model does not say how its outputs become boxes; give --set decode=yolox, v3 or v5")
         decode = Decode[card.decode.upper()]
         if decode != Decode.YOLOX and len(card.anchors) != len(graph.outputs):
-            raise MinidetError(f"the model has {len(graph.outputs)} outputs but anchors for {len(card.anchors)}; give --set anchors=...")
+            raise MinidetError(
+                f"the model has {len(graph.outputs)} outputs but anchors for {len(card.anchors)}; give --set anchors=..."
+            )
         for index, node in enumerate(graph.nodes[name] for name in graph.outputs):
             stride = (graph.input.size[1] / node.size[1], graph.input.size[0] / node.size[0])
             anchors = (stride,) if decode == Decode.YOLOX else card.anchors[index]
             if not anchors or node.channels % len(anchors) or node.channels < 6 * len(anchors):
-                raise MinidetError(f"output {node.name!r} has {node.channels} channels, not {len(anchors)} x (5 + classes)")
+                raise MinidetError(
+                    f"output {node.name!r} has {node.channels} channels, not {len(anchors)} x (5 + classes)"
+                )
             scale_xy = 2 if decode == Decode.V5 else card.scale_xy[index] if index < len(card.scale_xy) else 1
             heads.append(Head(decode, stride, anchors, scale_xy))
         return heads

@@ -89,13 +89,19 @@ def fit(name: str, picture: tuple[int, int], canvas: tuple[int, int]) -> Fit:
     origin, scale = [left, top], [picture[1] / sizes[1], picture[0] / sizes[0]]
     down, across = (preset.resize(side, size) for side, size in zip(picture, sizes, strict=True))
     if preset.resize is nearest:
-        (top, down, above), (left, across, beside) = (_padded_first(*pair, ratio) for pair in zip(picture, canvas, strict=True))
+        (top, down, above), (left, across, beside) = (
+            _padded_first(*pair, ratio) for pair in zip(picture, canvas, strict=True)
+        )
         origin, scale = [beside, above], [1 / ratio] * 2
     elif preset.resize is linear:  # these code bases undo the resize by the ratio, not by the rounded sides
         scale = [1 / ratio] * 2
-        origin = [(side - size * ratio) / 2 * preset.centred for side, size in zip(canvas[::-1], picture[::-1], strict=True)]
+        origin = [
+            (side - size * ratio) / 2 * preset.centred for side, size in zip(canvas[::-1], picture[::-1], strict=True)
+        ]
     gain, offset = (tuple(numbers) for numbers in preset.normalisation())
-    placement = Placement(across, down, left, top, preset.pad, preset.resize is not aligned_linear, preset.rgb, gain, offset)
+    placement = Placement(
+        across, down, left, top, preset.pad, preset.resize is not aligned_linear, preset.rgb, gain, offset
+    )
     return Fit(placement, np.array(origin * 2, np.float32), np.array(scale * 2, np.float32))
 
 

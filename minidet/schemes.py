@@ -37,7 +37,9 @@ def code_base(card: Card, tensors: Mapping[str, Array]) -> tuple[str, dict[str, 
     """The code base whose keys these are, if that changes the card, and how."""
     keys = "\n".join(tensors)
     if attention := re.search(r"(feat\d|upsample)_att", keys):
-        raise MinidetError(f"{attention[0]} is an attention block that this model lacks. Export to ONNX and run that file")
+        raise MinidetError(
+            f"{attention[0]} is an attention block that this model lacks. Export to ONNX and run that file"
+        )
     if card.architecture not in DARKNET_FAMILY:
         return "", {}
     if re.search(r"module_list\.\d+\.conv_\d", keys):
@@ -66,10 +68,18 @@ def recognise(tensors: Mapping[str, Array]) -> tuple[str, dict[str, Any]]:
         width, depthwise = shapes["stem.conv.conv.weight"][0] / 64, has("dark2.0.dconv")
         return "yolox", {"width": width, "depth": round(blocks("dark2.1") / 3, 2), "depthwise": depthwise}
     if "0.conv.conv.weight" in shapes:
-        raise MinidetError("these keys are from YOLOv5 before release 6.0; give the .pt that training wrote, not its state dict")
+        raise MinidetError(
+            "these keys are from YOLOv5 before release 6.0; give the .pt that training wrote, not its state dict"
+        )
     if has("24.m.0") and has("9.cv2") and "0.conv.weight" in shapes:
         return "yolov5", {"width": shapes["0.conv.weight"][0] / 64, "depth": round(blocks("6") / 9, 2)}
-    marks = {"28.m.0": "yolov3", "20.m.0": "yolov3_tiny", "backbone.layer5.down.conv": "yolov3", "backbone.stages": "yolov4", "yolo_headP5": "yolov4_tiny"}
+    marks = {
+        "28.m.0": "yolov3",
+        "20.m.0": "yolov3_tiny",
+        "backbone.layer5.down.conv": "yolov3",
+        "backbone.stages": "yolov4",
+        "yolo_headP5": "yolov4_tiny",
+    }
     for mark, name in marks.items():
         if has(mark):
             return name, {}
@@ -83,7 +93,11 @@ def in_layer_order(wanted: list[str], tensors: Mapping[str, Array]) -> dict[str,
         """Convolutions with BatchNorm, BatchNorms, and prediction layers."""
         names = [key.removesuffix(".weight") for key in keys if key.endswith(".weight")]
         norms = [name for name in names if f"{name}.running_var" in keys]
-        return [[n for n in names if f"{n}.bias" not in keys], norms, [n for n in names if f"{n}.bias" in keys and n not in norms]]
+        return [
+            [n for n in names if f"{n}.bias" not in keys],
+            norms,
+            [n for n in names if f"{n}.bias" in keys and n not in norms],
+        ]
 
     given = layers(sorted(tensors, key=lambda key: [int(number[:9]) for number in re.findall(r"\d+", key)]))
     if any(".m." in name for name in given[2]):  # Detect lists its finest level first

@@ -30,14 +30,18 @@ def _draw(key: str, shape: tuple[int, ...]) -> Array:
         return (random.random(shape, np.float32) - 0.5) * (12 / prod(shape[1:])) ** 0.5  # type: ignore[no-any-return]
     if key.endswith(".running_var"):  # a tiny variance is the only place where a wrong eps shows
         return np.where(np.arange(shape[0]) % 8 == 3, 1e-4, random.uniform(0.5, 2, shape)).astype(np.float32)
-    return (random.uniform(0.8, 1.2, shape) if key.endswith(".weight") else random.normal(0, 0.25, shape)).astype(np.float32)
+    return (random.uniform(0.8, 1.2, shape) if key.endswith(".weight") else random.normal(0, 0.25, shape)).astype(
+        np.float32
+    )
 
 
 def with_random_weights(model: Model) -> Model:
     tensors = {key: _draw(key, shape) for key, shape in model.shapes().items()}
     for key in [key for key in tensors if key.endswith(".running_var")]:
         tensors[key.replace(".running_var", ".weight")] *= np.sqrt(tensors[key] + model.card.eps)
-    model = replace(model, tensors=tensors, notes={"assumed": ["random stand-in weights: any detection is meaningless"]})
+    model = replace(
+        model, tensors=tensors, notes={"assumed": ["random stand-in weights: any detection is meaningless"]}
+    )
 
     def calibrate(node: Node, inputs: Sequence[Array]) -> Array:
         """One factor per convolution keeps every map near unit size, so that no gate saturates."""

@@ -102,7 +102,9 @@ def main(arguments: list[str] | None = None) -> list[float]:
         history.append(terms.detach().cpu().numpy())
         if step % 100 == 0 or step == args.steps:
             recent = np.mean(history[-100:], 0).round(3)
-            print(f"step {step}, side {side}, {time.monotonic() - started:.0f} s: box, object, class", recent, flush=True)
+            print(
+                f"step {step}, side {side}, {time.monotonic() - started:.0f} s: box, object, class", recent, flush=True
+            )
             facts = {"architecture": args.model, "options": options, "names": names, "imgsz": imgsz}
             unfinished = args.out.with_name(args.out.name + ".part")
             torch.save({"model": average.module.state_dict(), "anchors": model.anchors, **facts}, unfinished)

@@ -55,7 +55,9 @@ class Container:
             return record[1]
         if record[0] != "storage" or not isinstance(record[2], str):
             raise ValueError("an unknown persistent record")
-        return self._storages.setdefault(record[2], Storage(record[2], record[1].kind.split(".")[-1].removesuffix("Storage")))
+        return self._storages.setdefault(
+            record[2], Storage(record[2], record[1].kind.split(".")[-1].removesuffix("Storage"))
+        )
 
     def _open_zip(self, path: Path) -> Any:
         try:
@@ -67,7 +69,10 @@ class Container:
                     raise FormatError("this is a zip archive, but not a PyTorch checkpoint")
                 if sum(member.file_size for member in members.values()) > self._allowance:
                     raise FormatError(f"the archive unpacks to more than {MOST_EXPANSION} times its size")
-                if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members.values()):
+                if any(
+                    member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+                    for member in members.values()
+                ):
                     raise FormatError("the archive uses a compression that PyTorch does not")
 
                 def unpack(name: str) -> bytes:

@@ -76,7 +76,9 @@ def read_weights(path: Path) -> Array:
     if max(major, minor) > 1000:
         raise FormatError("this is not a Darknet weights file")
     if len(data) < header or (len(data) - header) % 4:
-        raise FormatError(f"its {len(data):,} bytes are not a header and whole floats; the file is truncated or damaged")
+        raise FormatError(
+            f"its {len(data):,} bytes are not a header and whole floats; the file is truncated or damaged"
+        )
     return np.frombuffer(data, "<f4", offset=header)
 
 

@@ -26,7 +26,11 @@ def _entries(value: Any) -> dict[Any, Any]:
     """A mapping's items, or an object's attributes."""
     if isinstance(value, Instance) and not is_tensor(value):
         if value.kind.endswith("Dict") and value.arguments and isinstance(pairs := value.arguments[0], list):
-            return {pair[0]: pair[1] for pair in pairs if isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)}
+            return {
+                pair[0]: pair[1]
+                for pair in pairs
+                if isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)
+            }
         value = value.items or value.state
     return value if isinstance(value, dict) else {}
 
@@ -69,8 +73,14 @@ class _Reader:
         for group in ("_parameters", "_buffers"):
             self.collect(_entries(entries.get(group)), prefix)
         children = _entries(entries.get("_modules")).items()
-        attributes = {str(key): self.plain(item, depth + 1) for key, item in entries.items() if not str(key).startswith("_")}
-        modules = {str(key): self.module(child, f"{prefix}{key}.", depth + 1) for key, child in children if isinstance(child, Instance)}
+        attributes = {
+            str(key): self.plain(item, depth + 1) for key, item in entries.items() if not str(key).startswith("_")
+        }
+        modules = {
+            str(key): self.module(child, f"{prefix}{key}.", depth + 1)
+            for key, child in children
+            if isinstance(child, Instance)
+        }
         return {**attributes, "type": value.kind.rpartition(".")[2], "modules": modules}
 
 
@@ -80,11 +90,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
     facts = {key: reader.plain(item, 0) for key, item in _entries(value).items() if key in FACTS}
     for _ in range(3):
         entries = _entries(value)
-        inner = [key for key in WRAPPERS if _holds_weights(entries.get(key)) or _entries(entries.get(key)).keys() & WRAPPERS]
+        inner = [
+            key for key in WRAPPERS if _holds_weights(entries.get(key)) or _entries(entries.get(key)).keys() & WRAPPERS
+        ]
         if not inner and not _holds_weights(value):
             inner = [key for key, item in entries.items() if _holds_weights(item)]
             if len(inner) > 1:
-                raise FormatError(f"it holds several sets of weights ({', '.join(map(str, inner)):.200}); save one alone")
+                raise FormatError(
+                    f"it holds several sets of weights ({', '.join(map(str, inner)):.200}); save one alone"
+                )
         if "_modules" in entries or not inner:
             break
         value = entries[inner[0]]
@@ -94,4 +108,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
         reader.collect(_entries(value), "")
     if not reader.tensors:
         raise FormatError("it holds no tensors")
-    return Checkpoint(reader.tensors, ".".join(place), module, {key: item for key, item in facts.items() if item is not None})
+    return Checkpoint(
+        reader.tensors, ".".join(place), module, {key: item for key, item in facts.items() if item is not None}
+    )

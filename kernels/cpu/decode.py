@@ -68,7 +68,14 @@ def decode(cells: Array, view: View, head: Head, conf: float, multi_label: bool)
     """`cells` is the memory from the view's address on."""
     lowest = conf * 0.999
     floor = lowest if head.decode == Decode.NEW_COORDS else math.log(lowest / (1 - lowest)) if conf else -math.inf
-    layout = (cells, view.step, view.pixels, view.width, view.channels // len(head.anchors), np.array(head.anchors, float))
+    layout = (
+        cells,
+        view.step,
+        view.pixels,
+        view.width,
+        view.channels // len(head.anchors),
+        np.array(head.anchors, float),
+    )
     settings = (*layout, int(head.decode), head.scale_xy, *head.stride, floor, conf, multi_label)
     found = np.empty((1024, 6), np.float32)
     count = scan_cells()(*settings, found)

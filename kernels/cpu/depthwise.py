@@ -72,6 +72,16 @@ class Depthwise(Layer):
     def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         window = self.window
         code = depthwise(window.width, window.stride, self.activation.curve)
-        source = (x.address, x.step, x.height, x.width, x.channels, self.weights, window.height, window.top, window.left)
+        source = (
+            x.address,
+            x.step,
+            x.height,
+            x.width,
+            x.channels,
+            self.weights,
+            window.height,
+            window.top,
+            window.left,
+        )
         epilogue = (self.workspace.limits(self.activation), residual.address, residual.step)
         return [(code, *source, *epilogue, y.address, y.step, y.width, first, last)]

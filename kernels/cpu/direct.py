@@ -52,7 +52,9 @@ class Direct(Layer):
                 job += self._products(source, y, residual, top + first, top + last, scratch, list(members))
         return job
 
-    def _products(self, x: View, y: View, residual: View, first: int, last: int, scratch: int, panels: list[Panel]) -> Job:
+    def _products(
+        self, x: View, y: View, residual: View, first: int, last: int, scratch: int, panels: list[Panel]
+    ) -> Job:
         workspace, window, job = self.workspace, self.window, Job()
         if window == Window() and not self.bfloat16:
             address, step, row_step = x.at(first), x.step, x.width * x.step
@@ -73,6 +75,8 @@ class Direct(Layer):
                 skip = residual if final else NO_VIEW
                 inputs = (address + 4 * (block.run * row_step + block.offset), starts, (last - first) * y.width)
                 terms = (block.runs, row_step, block.length, block.weights, panel.filters)
-                job.append((code, *inputs, *terms, *addend, limits, skip.at(first, panel.first), skip.step, target, y.step, 1))
+                job.append(
+                    (code, *inputs, *terms, *addend, limits, skip.at(first, panel.first), skip.step, target, y.step, 1)
+                )
                 addend = (target, y.step)
         return job

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numba.core.cgutils
 import numba.core.typing.templates
 import numba.extending
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from minidet.kernels.cpu.isa import LANES
 
@@ -21,6 +21,8 @@ types: Any = numba.types
 extending: Any = numba.extending
 templates: Any = numba.core.typing.templates
 cgutils: Any = numba.core.cgutils
+
+binding.initialize_native_asmparser()
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)

@@ -10,7 +10,19 @@ from minidet.kernels.cpu.compiler import Floats, Function, kernel
 from minidet.kernels.cpu.isa import LANES
 from minidet.kernels.cpu.layer import Layer
 from minidet.kernels.cpu.llvm import unrolled
-from minidet.kernels.cpu.simd import Tile, each, exp, filled, load, load_like, maximum, splat, store, store_tile, sum_lanes
+from minidet.kernels.cpu.simd import (
+    Tile,
+    each,
+    exp,
+    filled,
+    load,
+    load_like,
+    maximum,
+    splat,
+    store,
+    store_tile,
+    sum_lanes,
+)
 from minidet.kernels.cpu.workspace import SCRATCH, SHARED, Job, Phase, Workspace, ceil_div
 from minidet.kernels.records import NO_VIEW, View, Window
 
@@ -54,7 +66,9 @@ class MaxPool(Layer):
     def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         window, code = self.window, max_pool(4 if x.channels >= 4 * LANES else 1)
         shape = (window.height, window.width, window.stride, window.top, window.left, self.padding)
-        return [(code, x.address, x.step, x.height, x.width, x.channels, *shape, y.address, y.step, y.width, first, last)]
+        return [
+            (code, x.address, x.step, x.height, x.width, x.channels, *shape, y.address, y.step, y.width, first, last)
+        ]
 
 
 def cascade(workspace: Workspace, maps: Sequence[View], size: int) -> Phase:

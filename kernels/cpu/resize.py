@@ -66,7 +66,9 @@ def resize_down() -> Function:
     return run
 
 
-def place(workspace: Workspace, picture: int, row_bytes: int, length: int, grey: bool, how: Placement, y: View) -> Phase:
+def place(
+    workspace: Workspace, picture: int, row_bytes: int, length: int, grey: bool, how: Placement, y: View
+) -> Phase:
     """`length` is the number of bytes in a row of the picture, and `row_bytes` the distance between rows."""
     width, height, taps = len(how.across.starts), len(how.down.starts), how.down.weights.shape[1]
     weights = how.across.weights
@@ -95,7 +97,20 @@ def place(workspace: Workspace, picture: int, row_bytes: int, length: int, grey:
     margins = [(0, how.top, 0, y.width), (bottom, y.height, 0, y.width)]
     margins += [(how.top, bottom, 0, how.left), (how.top, bottom, right, y.width)]
     padding: Job = [
-        (resize_down(), 0, 3 * (end - start), zeros, 0, 0, last - first, 0, gains, levels, y.at(first, 3 * start), 3 * y.width)
+        (
+            resize_down(),
+            0,
+            3 * (end - start),
+            zeros,
+            0,
+            0,
+            last - first,
+            0,
+            gains,
+            levels,
+            y.at(first, 3 * start),
+            3 * y.width,
+        )
         for first, last, start, end in margins
     ]
     return [*phase, padding]

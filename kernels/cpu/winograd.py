@@ -73,7 +73,16 @@ def _apply(matrix: Array, vectors: Any) -> list[Value]:
 
 @unrolled
 def _transform_input(
-    corner: Any, step: Any, row: Any, column: Any, height: Any, width: Any, stride: int, size: int, v: Any, v_stride: Any
+    corner: Any,
+    step: Any,
+    row: Any,
+    column: Any,
+    height: Any,
+    width: Any,
+    stride: int,
+    size: int,
+    v: Any,
+    v_stride: Any,
 ) -> None:
     matrix = _interpolation(size)[0]
 
@@ -192,7 +201,9 @@ class Winograd(Layer):
 
     def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         across = ceil_div(y.width, self.granule)
-        return self._tiles(x, y, residual, first // self.granule * across, ceil_div(last, self.granule) * across, scratch)
+        return self._tiles(
+            x, y, residual, first // self.granule * across, ceil_div(last, self.granule) * across, scratch
+        )
 
     def _reserve(self, address: int, tiles: int, step: int) -> tuple[int, int]:
         """The floats from one point's matrix to the next (an odd count of cache lines), and the address after all."""
@@ -218,15 +229,24 @@ class Winograd(Layer):
             for part, (top, left) in enumerate(self.parts)
         ]
 
-    def _outputs(self, y: View, residual: View, first: int, last: int, v: int, v_stride: int, m: int, panel: Panel) -> Job:
+    def _outputs(
+        self, y: View, residual: View, first: int, last: int, v: int, v_stride: int, m: int, panel: Panel
+    ) -> Job:
         workspace, job, m_step = self.workspace, Job(), panel.columns * LANES
         m_stride, starts = self._reserve(m, last - first, m_step)[0], workspace.starts(1, 0, last - first, self.depth)
         for block in panel.blocks:
             inputs = (v + 4 * (block.run * self.part_step + block.offset), starts, last - first)
             terms = (block.runs, self.part_step, block.length, block.weights, m_step)
             sums = (m, -1 if block is panel.blocks[0] else m_step, workspace.limits(), 0, 0, m, m_step)
-            job.append((multiply(panel.columns, Curve.RAMP, False), *inputs, *terms, *sums, self.points, v_stride, m_stride))
+            job.append(
+                (multiply(panel.columns, Curve.RAMP, False), *inputs, *terms, *sums, self.points, v_stride, m_stride)
+            )
         code = winograd_output(self.tiling.size, self.granule, self.activation.curve)
-        epilogue = (self.bias + 4 * panel.first, workspace.limits(self.activation), residual.at(0, panel.first), residual.step)
+        epilogue = (
+            self.bias + 4 * panel.first,
+            workspace.limits(self.activation),
+            residual.at(0, panel.first),
+            residual.step,
+        )
         target = (y.at(0, panel.first), y.step, y.height, y.width, ceil_div(y.width, self.granule), first, last)
         return [*job, (code, m, m_step, m_stride, panel.filters, *epilogue, *target)]

@@ -32,7 +32,9 @@ def decode(raw: Array, head: Head, conf: float, multi_label: bool) -> Array:
         growth = (2 * active[..., 2:4]) ** 2
     else:
         growth = np.exp(np.minimum(cells[..., 2:4], LARGEST_SIZE_LOGIT))
-    rows = np.concatenate([(corners + shift) * head.stride, growth * head.anchors, active[..., 4:]], -1, dtype=np.float32)
+    rows = np.concatenate(
+        [(corners + shift) * head.stride, growth * head.anchors, active[..., 4:]], -1, dtype=np.float32
+    )
     return candidates(rows.reshape(-1, rows.shape[-1]), conf, multi_label)
 
 

@@ -31,15 +31,25 @@ class CpuProgram(Program):
             if isinstance(op := node.op, ops.Conv):
                 self._layers[node.name] = prepare_convolution(workspace, op.filters, *node.size, precision)
             elif isinstance(op, ops.MaxPool):
-                self._layers[node.name] = pooling.MaxPool(workspace, op.window, node.channels, 0 if op.zero_padded else -inf)
+                self._layers[node.name] = pooling.MaxPool(
+                    workspace, op.window, node.channels, 0 if op.zero_padded else -inf
+                )
         groups = self._group()
         self._unstored = {node.name for group in groups if not _is_cascade(group) for node in group[:-1]}
         views, size = memory.plan(graph, groups, self._unstored)
         self._arena = aligned_zeros(size).view(np.float32)
-        self._views = {name: view._replace(address=view.address + self._arena.ctypes.data) for name, view in views.items()}
+        self._views = {
+            name: view._replace(address=view.address + self._arena.ctypes.data) for name, view in views.items()
+        }
         self.steps = [Step(tuple(group), self._algorithm(group)) for group in groups]
-        outputs = [movement.to_planes(workspace, self._views[name], argument(i)) for i, name in enumerate(graph.outputs, 1)]
-        stages = [[movement.from_planes(workspace, argument(0), self._views[graph.input.name])], *map(self._prepare, groups), outputs]
+        outputs = [
+            movement.to_planes(workspace, self._views[name], argument(i)) for i, name in enumerate(graph.outputs, 1)
+        ]
+        stages = [
+            [movement.from_planes(workspace, argument(0), self._views[graph.input.name])],
+            *map(self._prepare, groups),
+            outputs,
+        ]
         self._ends = list(accumulate(map(len, stages)))
         self._schedule = Schedule([phase for stage in stages for phase in stage], workspace)
         self._placer = lru_cache(8)(_placer)
@@ -73,7 +83,9 @@ class CpuProgram(Program):
     def _algorithm(self, group: list[Node]) -> str:
         if _is_cascade(group):
             return "pool cascade"
-        return " + ".join(self._layers[n.name].algorithm if n.name in self._layers else type(n.op).__name__.lower() for n in group)
+        return " + ".join(
+            self._layers[n.name].algorithm if n.name in self._layers else type(n.op).__name__.lower() for n in group
+        )
 
     def _prepare(self, group: list[Node]) -> list[Phase]:
         workspace, node = self._workspace, group[-1]
@@ -127,11 +139,15 @@ class CpuProgram(Program):
     def read(self, name: str) -> Array:
         view = self._views[name]
         strides = (0, 4, 4 * view.width * view.step, 4 * view.step)
-        return np.lib.stride_tricks.as_strided(self._memory(name), (1, view.channels, view.height, view.width), strides).copy("K")
+        return np.lib.stride_tricks.as_strided(
+            self._memory(name), (1, view.channels, view.height, view.width), strides
+        ).copy("K")
 
     def candidates(self, heads: Sequence[Head], conf: float, multi_label: bool) -> Array:
         pairs = zip(self.graph.outputs, heads, strict=True)
-        return np.concatenate([decode.decode(self._memory(name), self._views[name], head, conf, multi_label) for name, head in pairs])
+        return np.concatenate(
+            [decode.decode(self._memory(name), self._views[name], head, conf, multi_label) for name, head in pairs]
+        )
 
     def trace(self, x: Array) -> Iterator[tuple[list[str], float]]:
         self._schedule.run(x, phases=(0, self._ends[0]))

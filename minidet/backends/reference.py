@@ -47,7 +47,9 @@ def compute(node: Node, inputs: Sequence[Array]) -> Array:
     return y
 
 
-def walk(graph: Graph, x: Array, function: Callable[[Node, Sequence[Array]], Array] = compute) -> Iterator[tuple[Node, Array]]:
+def walk(
+    graph: Graph, x: Array, function: Callable[[Node, Sequence[Array]], Array] = compute
+) -> Iterator[tuple[Node, Array]]:
     """Each node with its value, in x's precision. A value is dropped after its last reader."""
     values, unread = dict[str, Array](), graph.readers()
     for node in graph.nodes.values():

@@ -5,7 +5,19 @@ from typing import Any, TypeAlias
 
 from minidet.card import Card
 from minidet.graph import Node
-from minidet.models import airport, catenary, darknet, fastener, guide, runway, ultralytics, yolov3, yolov4, yolov5, yolox
+from minidet.models import (
+    airport,
+    catenary,
+    darknet,
+    fastener,
+    guide,
+    runway,
+    ultralytics,
+    yolov3,
+    yolov4,
+    yolov5,
+    yolox,
+)
 
 ModelFunction: TypeAlias = Callable[..., list[Node]]
 
@@ -35,5 +47,8 @@ CARDS: dict[str, Card] = {
     "yolox-nano": card_of(yolox.yolox, depth=0.33, width=0.25, depthwise=True, imgsz=416),
     "yolox-tiny": card_of(yolox.yolox, depth=0.33, width=0.375, imgsz=416),
     **{f"yolox-{size}": card_of(yolox.yolox, depth=d, width=w) for size, (d, w) in SIZES.items()},
-    **{f"yolov5{size}": card_of(yolov5.yolov5, depth=d, width=w) for size, (d, w) in {"n": (0.33, 0.25), **SIZES}.items()},
+    **{
+        f"yolov5{size}": card_of(yolov5.yolov5, depth=d, width=w)
+        for size, (d, w) in {"n": (0.33, 0.25), **SIZES}.items()
+    },
 }

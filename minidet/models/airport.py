@@ -30,6 +30,8 @@ def plain_stack(g: Builder, x: Node) -> list[Node]:
     conf=0.5,
     max_per_class=20,
 )
-def yolov3_dw_airport(g: Builder, x: Node, nc: int = 3, backbone: Literal["plain", "darknet53_dw"] = "plain") -> list[Node]:
+def yolov3_dw_airport(
+    g: Builder, x: Node, nc: int = 3, backbone: Literal["plain", "darknet53_dw"] = "plain"
+) -> list[Node]:
     c3, c4, c5 = plain_stack(g, x) if backbone == "plain" else darknet53(g, x, separable)
     return pyramid_heads(g, c3, c4, c5, nc)

@@ -11,7 +11,11 @@ from minidet.weights_io.darknet import Section, parse_cfg
 from minidet.weights_io.files import FormatError
 
 MOST_LAYERS = 5000
-ACTIVATIONS = {"logistic": "sigmoid", "swish": "silu", **{name: name for name in ("linear", "leaky", "relu", "relu6", "mish")}}
+ACTIVATIONS = {
+    "logistic": "sigmoid",
+    "swish": "silu",
+    **{name: name for name in ("linear", "leaky", "relu", "relu6", "mish")},
+}
 # Keys that would change the graph or the weights' layout, each with the one value at which it does not.
 UNSUPPORTED = {
     "antialiasing": "0", "share_index": None, "dilation": "1", "stride_x": None, "stride_y": None, "xnor": "0",
@@ -72,9 +76,17 @@ def _layer(g: Builder, section: Section, x: Node, layers: list[Node]) -> Node:
         case "convolutional":
             size, normalised = section.integer("size", 1), section.integer("batch_normalize", 0, 0) and not g.fused
             padding = size // 2 if section.integer("pad", 0, 0) else section.integer("padding", 0, 0)
-            shape = (section.integer("filters", 1), size, section.integer("stride", 1), padding, section.integer("groups", 1))
+            shape = (
+                section.integer("filters", 1),
+                size,
+                section.integer("stride", 1),
+                padding,
+                section.integer("groups", 1),
+            )
             x = g.conv2d(x, f"{name}.conv", *shape, bias=not normalised)
-            return g.activate(g.batch_norm(x, f"{name}.bn") if normalised else x, _activation(section, "logistic"), name)
+            return g.activate(
+                g.batch_norm(x, f"{name}.bn") if normalised else x, _activation(section, "logistic"), name
+            )
         case "maxpool":
             stride = section.integer("stride", 1)
             size = section.integer("size", stride)
@@ -105,7 +117,9 @@ def _layer(g: Builder, section: Section, x: Node, layers: list[Node]) -> Node:
         case "yolo":
             needed = len(_anchors(section)) * (5 + section.integer("classes", 20))
             if x.channels != needed:
-                raise section.error(f"its anchors and classes need filters={needed} in the layer before, not {x.channels}")
+                raise section.error(
+                    f"its anchors and classes need filters={needed} in the layer before, not {x.channels}"
+                )
             return x
         case "dropout":
             return x

@@ -18,7 +18,9 @@ def yolov3tiny_fastener(g: Builder, x: Node, nc: int = 2) -> list[Node]:
     taps = []
     for stage, channels in enumerate((16, 32, 64, 128, 256, 512)):
         taps.append(g.conv(x, f"conv{stage}", channels, 3))
-        x = inverted_residual(g, taps[-1], f"ir{stage}", channels, stride=1 if stage == 5 else 2, expansion=6 if stage else 1)
+        x = inverted_residual(
+            g, taps[-1], f"ir{stage}", channels, stride=1 if stage == 5 else 2, expansion=6 if stage else 1
+        )
     outputs = []
     for level, channels in ((5, 512), (4, 256), (3, 128)):
         if level < 5:

@@ -24,7 +24,9 @@ def channel_enhancing_neck(g: Builder, c2: Node, c3: Node, c4: Node, c5: Node) -
     mean = g.add(*levels, factors=[0.25] * 4, name="integrate")
     guide = blocks.channel_guide(g, mean, "cag")
     n3 = blocks.csp(g, g.multiply(g.add(p3, g.upsample(mean)), guide), "out3", c3.channels)
-    n4 = blocks.csp(g, g.cat(g.conv(n3, "down3", c3.channels, 3, 2), g.multiply(g.add(p4, mean), guide)), "out4", c4.channels)
+    n4 = blocks.csp(
+        g, g.cat(g.conv(n3, "down3", c3.channels, 3, 2), g.multiply(g.add(p4, mean), guide)), "out4", c4.channels
+    )
     joined = g.cat(g.conv(n4, "down4", c4.channels, 3, 2), g.multiply(g.max_pool(mean, 2), guide))
     return [n3, n4, blocks.csp(g, joined, "out5", c5.channels)]
 
@@ -37,7 +39,9 @@ def ce_yolox_guide(
     def attend(maps: list[Node], place: str) -> list[Node]:
         if gam != place:
             return maps
-        return [blocks.global_attention(g, x, f"gam{i}", groups, shuffle, channel_sigmoid) for i, x in enumerate(maps, 3)]
+        return [
+            blocks.global_attention(g, x, f"gam{i}", groups, shuffle, channel_sigmoid) for i, x in enumerate(maps, 3)
+        ]
 
     c2, *taps = yolox.backbone(g, x)
     taps = attend(taps, "before")

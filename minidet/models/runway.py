@@ -19,9 +19,18 @@ def bifpn_neck(g: Builder, taps: list[Node], depth: float) -> list[Node]:
     return [n3, n4, node("out5", c5, g.conv(n4, "down4", c5.channels, 3, 2))]
 
 
-@architecture(**yolox.YOLOX, preset="pil_imagenet", names=["snow", "slush", "melting_snow", "frozen_ice", "wet_ice", "water"])
+@architecture(
+    **yolox.YOLOX, preset="pil_imagenet", names=["snow", "slush", "melting_snow", "frozen_ice", "wet_ice", "water"]
+)
 def iyolox_runway(
-    g: Builder, x: Node, nc: int = 6, gc: bool = True, bifpn: bool = True, asff: bool = True, depth: float = 0.33, width: float = 0.5
+    g: Builder,
+    x: Node,
+    nc: int = 6,
+    gc: bool = True,
+    bifpn: bool = True,
+    asff: bool = True,
+    depth: float = 0.33,
+    width: float = 0.5,
 ) -> list[Node]:
     def context(x: Node, stage: int) -> Node:
         return blocks.global_context(g, x, f"gc{stage}") if gc and stage > 2 else x

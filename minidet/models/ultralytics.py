@@ -15,7 +15,14 @@ from minidet.kernels.records import ACTIVATIONS, Activation, Array, Window
 from minidet.models.yolov5 import ULTRALYTICS
 
 Module: TypeAlias = Mapping[str, Any]
-CURVES = {"SiLU": "silu", "ReLU": "relu", "ReLU6": "relu6", "Hardswish": "hardswish", "Mish": "mish", "Identity": "linear"}
+CURVES = {
+    "SiLU": "silu",
+    "ReLU": "relu",
+    "ReLU6": "relu6",
+    "Hardswish": "hardswish",
+    "Mish": "mish",
+    "Identity": "linear",
+}
 BLOCKS = {
     "Conv2d", "BatchNorm2d", "LeakyReLU", "MaxPool2d", "ZeroPad2d", "Upsample", "Sequential", "ModuleList", "Conv",
     "DWConv", "Focus", "Bottleneck", "BottleneckCSP", "C3", "SPP", "SPPF", "Concat", "Detect", *CURVES,
@@ -35,7 +42,9 @@ def _trusting_the_tree() -> Iterator[None]:
     except MinidetError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise MinidetError(f"its modules are not laid out as YOLOv5's ({error!r:.80}). Export it to ONNX and run that file") from None
+        raise MinidetError(
+            f"its modules are not laid out as YOLOv5's ({error!r:.80}). Export it to ONNX and run that file"
+        ) from None
 
 
 def _walk(module: Module) -> Iterator[Module]:
@@ -59,7 +68,9 @@ def is_ultralytics(module: Module | None) -> bool:
 def facts_of(module: Module, tensors: Mapping[str, Array]) -> dict[str, Any]:
     layers = module["modules"]["model"]
     if unknown := sorted({part["type"] for part in _walk(layers)} - BLOCKS):
-        raise MinidetError(f"it has blocks that minidet does not know: {', '.join(unknown)}. Export it to ONNX and run that file")
+        raise MinidetError(
+            f"it has blocks that minidet does not know: {', '.join(unknown)}. Export it to ONNX and run that file"
+        )
     index, detect = [*layers["modules"].items()][-1]
     if "m" not in detect["modules"] or f"model.{index}.anchors" not in tensors:
         raise MinidetError("its Detect layer is not YOLOv5's. Export it to ONNX and run that file")
@@ -67,7 +78,10 @@ def facts_of(module: Module, tensors: Mapping[str, Array]) -> dict[str, Any]:
     return {
         "layers": _trimmed(layers, "model", tensors),
         "names": [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names,
-        "anchors": [(level.astype(float) * s).tolist() for level, s in zip(tensors[f"model.{index}.anchors"], strides, strict=True)],
+        "anchors": [
+            (level.astype(float) * s).tolist()
+            for level, s in zip(tensors[f"model.{index}.anchors"], strides, strict=True)
+        ],
         "eps": next((part["eps"] for part in _walk(layers) if "eps" in part), 1e-3),
         "imgsz": 1280 if max(strides) > 32 else 640,
     }
@@ -83,12 +97,21 @@ def _side(module: Module, key: str, least: int = 1) -> int:
 def _layer(g: Builder, module: Module, name: str, x: Node) -> Node:
     """One of PyTorch's own layers."""
     kind = module["type"]
-    unusual = module.get("ceil_mode") or module.get("padding_mode", "zeros") != "zeros" or module.get("mode", "nearest") != "nearest"
+    unusual = (
+        module.get("ceil_mode")
+        or module.get("padding_mode", "zeros") != "zeros"
+        or module.get("mode", "nearest") != "nearest"
+    )
     if unusual or ("dilation" in module and _side(module, "dilation") > 1):
-        raise MinidetError(f"the settings of {name} ({kind}) are not supported. Export the model to ONNX and run that file")
+        raise MinidetError(
+            f"the settings of {name} ({kind}) are not supported. Export the model to ONNX and run that file"
+        )
     match kind:
         case "Conv2d":
-            shape = [_side(module, key, key != "padding") for key in ("out_channels", "kernel_size", "stride", "padding", "groups")]
+            shape = [
+                _side(module, key, key != "padding")
+                for key in ("out_channels", "kernel_size", "stride", "padding", "groups")
+            ]
             return g.conv2d(x, name, shape[0], shape[1], shape[2], shape[3], shape[4], bias=module["bias"])
         case "BatchNorm2d":
             return g.batch_norm(x, name, float(module["eps"]))
@@ -96,7 +119,9 @@ def _layer(g: Builder, module: Module, name: str, x: Node) -> Node:
             return g.activate(x, Activation(slope=module["negative_slope"]), name)
         case "MaxPool2d":
             padding = _side(module, "padding", 0)
-            return g.pool(x, Window.square(_side(module, "kernel_size"), _side(module, "stride"), padding, padding), name=name)
+            return g.pool(
+                x, Window.square(_side(module, "kernel_size"), _side(module, "stride"), padding, padding), name=name
+            )
         case "Upsample" if module["scale_factor"] % 1 == 0:
             return g.upsample(x, int(module["scale_factor"]), name)
     return g.activate(x, ACTIVATIONS[CURVES[kind]], name)
@@ -142,7 +167,10 @@ def ultralytics(g: Builder, x: Node, layers: Module) -> list[Node]:
         inputs = [made[source] if made else x for source in sources]
         if module["type"] == "Detect":
             convolutions = module["modules"]["m"]["modules"].items()
-            return [_layer(g, conv, f"{name}.m.{key}", level) for (key, conv), level in zip(convolutions, inputs, strict=True)]
+            return [
+                _layer(g, conv, f"{name}.m.{key}", level)
+                for (key, conv), level in zip(convolutions, inputs, strict=True)
+            ]
         if zero_padded:  # YOLOv3-tiny's stride-1 pool, the one use of ZeroPad2d
             if (module["type"], module["kernel_size"], module["stride"]) != ("MaxPool2d", 2, 1):
                 raise MinidetError(f"the ZeroPad2d before {name} is not supported")

@@ -56,11 +56,15 @@ def heads(g: Builder, levels: Sequence[Node], nc: int, conv3: Conv3 = dense) -> 
         stem = g.conv(x, f"head.stems.{level}", channels)
         classes = g.conv2d(tower(stem, f"head.cls_convs.{level}"), f"head.cls_preds.{level}", nc)
         shape = tower(stem, f"head.reg_convs.{level}")
-        outputs.append(g.cat(g.conv2d(shape, f"head.reg_preds.{level}", 4), g.conv2d(shape, f"head.obj_preds.{level}", 1), classes))
+        outputs.append(
+            g.cat(g.conv2d(shape, f"head.reg_preds.{level}", 4), g.conv2d(shape, f"head.obj_preds.{level}", 1), classes)
+        )
     return outputs
 
 
 @architecture(**YOLOX)  # no preset: two code bases share these keys and prepare pictures differently
-def yolox(g: Builder, x: Node, nc: int = 80, depth: float = 0.33, width: float = 0.5, depthwise: bool = False) -> list[Node]:
+def yolox(
+    g: Builder, x: Node, nc: int = 80, depth: float = 0.33, width: float = 0.5, depthwise: bool = False
+) -> list[Node]:
     conv3 = separable if depthwise else dense
     return heads(g, neck(g, backbone(g, x, depth, width, conv3)[1:], depth, conv3), nc, conv3)
