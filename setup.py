@@ -5,7 +5,10 @@ from setuptools import setup
 setup(
     packages=[
         "minidet",
-        *(f"minidet.{name}" for name in ("backends", "commands", "models", "onnx_import", "weights_io", "kernels")),
+        *(
+            f"minidet.{name}"
+            for name in ("backends", "commands", "models", "onnx_import", "outputs", "weights_io", "kernels")
+        ),
         *(f"minidet.kernels.{name}" for name in ("reference", "cpu", "cuda")),
     ],
     package_dir={"minidet.kernels": "kernels", "minidet.weights_io": "weights_io"},

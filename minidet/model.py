@@ -1,11 +1,14 @@
 """A model function, its card and its weights: all that is needed to record a graph of any input size."""
 
 import inspect
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+import numpy as np
 
 from minidet.builder import Builder
 from minidet.card import MOST_CLASSES, Card
@@ -22,6 +25,7 @@ RANGES = {"nc": (1, MOST_CLASSES), "depth": (0.01, 10), "width": (0.05, 10), "gr
 class Network(NamedTuple):
     graph: Graph
     tail: Callable[[list[Array]], list[Array]] | None = None  # from the graph's outputs to an ONNX file's own
+    rows: Callable[[list[Array]], Array] | None = None  # and to decoded (n, 5 + classes), if the file decodes them
 
 
 @contextmanager
@@ -96,6 +100,13 @@ class Model:
 
     def parameter_count(self) -> int:
         return sum(prod(shape) for key, shape in self.shapes().items() if ".running_" not in key)
+
+    def fingerprint(self) -> str:
+        """Differs for other weights or options."""
+        checksum = zlib.crc32(repr(self.card.options).encode())
+        for _, values in sorted((self.tensors or {}).items()):
+            checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
+        return f"{checksum:08x}"
 
     def heads(self, graph: Graph) -> list[Head]:
         card, heads = self.card, []

@@ -160,6 +160,11 @@ def sum_lanes(vector: Value) -> Value:
     return total
 
 
+def lane_bits(mask: Value) -> Value:
+    """A vector of conditions as the bits of an integer."""
+    return emit("zext", mask.viewed(ir.IntType(LANES)), INT64)
+
+
 def prefetch_line(pointer: Value) -> None:
     """Asks for a cache line to be brought into L2. Any address is allowed."""
     intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, *(lift(flag, INT32) for flag in (0, 2, 1)))

@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from minidet.kernels.cores import usable_cores
 from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.compiler import Function, routine
 from minidet.kernels.cpu.llvm import Value, unrolled
-from minidet.kernels.cpu.workspace import REGION_SHIFT, SCRATCH, SHARED, SLACK, Phase, Workspace, aligned_zeros
+from minidet.kernels.cpu.workspace import REGION_SHIFT, SCRATCH, SHARED, SLACK, Phase, Workspace, aligned_zeros, cut
 from minidet.kernels.records import Array
 
 CALL_WORDS = 21  # an address and up to 20 arguments
@@ -89,6 +90,16 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
 def helpers(threads: int) -> ThreadPoolExecutor:
     """The threads that work beside the caller. A forked child inherits none, so each process has its own."""
     return _pool(os.getpid(), max(1, threads - 1))
+
+
+def in_parallel(code: Function, arguments: tuple[Any, ...], count: int, cycles: float) -> None:
+    """Calls code(*arguments, first, last) over 0..count, on all cores if the work is worth waking them for."""
+    threads = usable_cores() if cycles > 500_000 else 1
+    own, *others = cut(count, threads)
+    started = [helpers(threads).submit(code, *arguments, *share) for share in others]
+    code(*arguments, *own)
+    for future in started:
+        future.result()
 
 
 class Schedule:

@@ -57,6 +57,21 @@ def exp(x: Value, sign: int = 1) -> Value:
     return (series.viewed(WORDS) + (shifted.viewed(WORDS) << 23)).viewed(FLOATS)
 
 
+def power(x: Value, exponent: Value) -> Value:
+    """For x >= 0. With x = 2^n * m and m near 1, ln m is a quick series in (m - 1) / (m + 1)."""
+    whole = (x.viewed(WORDS) - 0x3F3504F3) >> 23
+    mantissa = (x.viewed(WORDS) - (whole << 23)).viewed(FLOATS)
+    s = (mantissa - 1) / (mantissa + 1)
+    series = splat(2 / 9)
+    for coefficient in (2 / 7, 2 / 5, 2 / 3, 2):
+        series = series * (s * s) + coefficient
+    return select(x > 0, exp((llvm.emit("sitofp", whole, FLOATS) * math.log(2) + s * series) * exponent), x)
+
+
+def root(x: Value) -> Value:
+    return llvm.intrinsic(f"llvm.sqrt.v{LANES}f32", FLOATS, x)
+
+
 def each(function: Callable[..., Value], *tiles: Tile) -> Tile:
     return [[function(*items) for items in zip(*rows, strict=True)] for rows in zip(*tiles, strict=True)]
 

@@ -1,16 +1,16 @@
 """A back end turns a graph into a `Program`. Each is imported only when it is chosen."""
 
-import math
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
+from importlib import import_module
+from typing import Any
 
 from minidet.errors import MinidetError
 from minidet.graph import Graph, Node
+from minidet.kernels.cores import usable_cores
 from minidet.kernels.records import Array, Head, Placement
 
 PRECISIONS = ("strict", "fp32", "half")
@@ -56,17 +56,6 @@ class Program(ABC):
         """Runs one image step by step, and yields the tensors that each step stored and the seconds that it took."""
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # no such cgroup, or the word "max"
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
-
-
 @dataclass(frozen=True)
 class Target:
     """Where and how exactly to compute."""
@@ -87,6 +76,11 @@ class Target:
     def thread_count(self) -> int:
         return int(self.threads or usable_cores())
 
+    def check(self) -> None:
+        """Fails at once if the device is not there."""
+        if self.device.startswith("cuda"):
+            box_kernels(self.device)
+
     def prepare(self, graph: Graph) -> Program:
         if self.device == "numpy":
             from minidet.backends.reference import ReferenceProgram
@@ -99,3 +93,14 @@ class Target:
         from minidet.backends.cuda import CudaProgram
 
         return CudaProgram(graph, self.precision, self.device)
+
+
+@cache
+def box_kernels(device: str) -> Any:
+    """The device's `overlaps` and `suppress`, which `kernels/reference/boxes.py` specifies."""
+    if Target(device).device in ("cpu", "numpy"):
+        return import_module(f"minidet.kernels.{'cpu' if device == 'cpu' else 'reference'}.boxes")
+    from minidet.backends.cuda import open_device
+    from minidet.kernels.cuda.boxes import BoxKernels
+
+    return BoxKernels(open_device(device))

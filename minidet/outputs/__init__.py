@@ -1,0 +1,1 @@
+"""What `minidet run` leaves in its output folder."""

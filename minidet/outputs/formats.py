@@ -1,0 +1,93 @@
+"""A record, as `Result.to_dict` gives it, in other tools' formats."""
+
+import csv
+import json
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import Any, TypeAlias
+from xml.etree import ElementTree
+
+from minidet.drawing import printable
+from minidet.weights_io.files import replacing
+
+Record: TypeAlias = dict[str, Any]
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def yolo_text(record: Record, with_scores: bool) -> bytes:
+    lines, width, height = [], record["width"], record["height"]
+    for found in record["detections"]:
+        x1, y1, x2, y2 = found["box"]
+        numbers = [(x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height]
+        numbers += [found["score"]] * with_scores
+        lines.append(" ".join([str(found["class_id"]), *(f"{number:.6f}" for number in numbers)]) + "\n")
+    return "".join(lines).encode()
+
+
+def voc_xml(record: Record) -> bytes:
+    """VOC counts pixels from 1, and both ends of a box belong to it."""
+
+    def element(tag: str, content: Any) -> ElementTree.Element:
+        made = ElementTree.Element(tag)
+        if isinstance(content, list):
+            made.extend(element(*child) for child in content)
+        else:
+            made.text = printable(str(content))
+        return made
+
+    size = [("width", record["width"]), ("height", record["height"]), ("depth", 3)]
+    parts: list[Any] = [("filename", PurePath(record["source"]).name), ("size", size)]
+    for found in record["detections"]:
+        x1, y1, x2, y2 = map(round, found["box"])
+        box = list(zip(CORNERS, (min(x1 + 1, x2), min(y1 + 1, y2), x2, y2), strict=True))
+        parts.append(
+            ("object", [("name", found["name"]), ("difficult", 0), ("score", found["score"]), ("bndbox", box)])
+        )
+    ElementTree.indent(root := element("annotation", parts))
+    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+
+
+def _cell(text: str) -> str:
+    """A spreadsheet would run these as formulas."""
+    return "'" + text if (text := printable(text)).lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def write_csv(path: Path, records: Iterable[Record]) -> None:
+    """A row per detection, and a row for each picture that has none or failed."""
+    with replacing(path) as unfinished, unfinished.open("w", encoding="utf-8-sig", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["source", "frame", "status", "x1", "y1", "x2", "y2", "score", "class_id", "name", "error"])
+        for record in records:
+            where = [_cell(record["source"]), record.get("frame")]
+            for found in record.get("detections", []):
+                what = [*found["box"], found["score"], found["class_id"], _cell(found["name"])]
+                table.writerow([*where, "capped" if "capped" in record else "found", *what, ""])
+            if not record.get("detections"):
+                table.writerow(
+                    [*where, "failed" if "error" in record else "nothing", *[""] * 7, _cell(record.get("error", ""))]
+                )
+
+
+# COCO's 80 classes keep the ids that they had among the original 91.
+COCO_IDS = [index for index in range(1, 91) if index not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+
+
+def write_coco(path: Path, records: Iterable[Record], names: tuple[str, ...]) -> None:
+    """An image's id is its file's stem, as a number if it is one; `file_name` tells equal stems apart."""
+    is_coco = len(names) == 80 and (names[0], names[-1]) == ("person", "toothbrush")
+    with replacing(path) as unfinished, unfinished.open("w", encoding="ascii") as file:
+        separator = "["
+        for record in records:
+            stem = PurePath(record["source"]).stem + (f"_{record['frame']}" if "frame" in record else "")
+            image = {"image_id": int(stem) if stem.isdecimal() else stem, "file_name": record["source"]}
+            for found in record.get("detections", []):
+                x1, y1, x2, y2 = found["box"]
+                category = COCO_IDS[found["class_id"]] if is_coco else found["class_id"]
+                box = [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
+                file.write(
+                    separator
+                    + "\n"
+                    + json.dumps({**image, "category_id": category, "bbox": box, "score": found["score"]})
+                )
+                separator = ","
+        file.write("[]\n" if separator == "[" else "\n]\n")
