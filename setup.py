@@ -12,5 +12,5 @@ setup(
         *(f"minidet.kernels.{name}" for name in ("reference", "cpu", "cuda")),
     ],
     package_dir={"minidet.kernels": "kernels", "minidet.weights_io": "weights_io"},
-    package_data={"minidet": ["py.typed", "weights/*"], "minidet.kernels.cuda": ["*.cu", "*.cuh"]},
+    package_data={"minidet": ["py.typed", "weights/*", "fonts/*"], "minidet.kernels.cuda": ["*.cu", "*.cuh"]},
 )

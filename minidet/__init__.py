@@ -13,13 +13,14 @@ if TYPE_CHECKING:
     from minidet.builder import Builder
     from minidet.card import architecture
     from minidet.detector import Detector, load
+    from minidet.dumping import dump
     from minidet.errors import InputError, MinidetError
     from minidet.overlap import box_iou, box_loss, varifocal_loss
     from minidet.results import Result
     from minidet.suppression import fuse_boxes, matrix_nms, nms, soft_nms
 
 __all__ = [
-    "Builder", "Detector", "InputError", "MinidetError", "Result", "architecture", "blocks", "box_iou", "box_loss",
+    "Builder", "Detector", "InputError", "MinidetError", "Result", "architecture", "blocks", "box_iou", "box_loss", "dump",
     "fuse_boxes", "kmeans_anchors", "load", "matrix_nms", "nms", "ops", "soft_nms", "varifocal_loss",
 ]  # fmt: skip
 _HOMES = {
@@ -27,6 +28,7 @@ _HOMES = {
     "builder": ["Builder"],
     "card": ["architecture"],
     "detector": ["Detector", "load"],
+    "dumping": ["dump"],
     "errors": ["InputError", "MinidetError"],
     "overlap": ["box_iou", "box_loss", "varifocal_loss"],
     "results": ["Result"],

@@ -129,7 +129,7 @@ class Graph:
     def of(nodes: Iterable[Node], outputs: Iterable[str]) -> "Graph":
         """Leaves out the nodes that no output depends on."""
         ordered, outputs = list(nodes), tuple(outputs)
-        needed = {*outputs, ordered[0].name}
+        needed = {*outputs, *(node.name for node in ordered if not node.inputs)}
         for node in reversed(ordered):
             if node.name in needed:
                 needed.update(node.inputs)
@@ -138,6 +138,11 @@ class Graph:
     @property
     def input(self) -> Node:
         return next(iter(self.nodes.values()))
+
+    @property
+    def inputs(self) -> list[str]:
+        """A detector has one; a block that is run alone may have several."""
+        return [node.name for node in self.nodes.values() if not node.inputs]
 
     def readers(self) -> Counter[str]:
         """How often each tensor is read, counting the graph's outputs."""

@@ -46,7 +46,7 @@ def plan(
         return name, channel
 
     uses = [
-        [graph.input.name],
+        graph.inputs,
         *([name for node in step for name in (node.name, *node.inputs)] for step in steps),
         graph.outputs,
     ]

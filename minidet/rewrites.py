@@ -15,7 +15,7 @@ class Earlier:
     def __init__(self, graph: Graph):
         self.nodes: dict[str, Node] = {}
         self._readers = graph.readers()
-        self.joined = {graph.input.name}  # tensors whose place in memory is already decided
+        self.joined = set(graph.inputs)  # tensors whose place in memory is already decided
 
     def private(self, name: str) -> Node | None:
         """The node, if it has one reader, who may therefore absorb it."""

@@ -56,6 +56,6 @@ def with_random_weights(model: Model) -> Model:
         return scaled
 
     size = (min(model.card.imgsz[0], 320), min(model.card.imgsz[1], 320))
-    for _ in walk(model.network(size).graph, sample_input(model, size), calibrate):
+    for _ in walk(model.network(size).graph, sample_input(model, size), function=calibrate):
         pass
     return model

@@ -40,7 +40,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def option_value(text: str) -> Any:
     try:
-        return json.loads(text.lower())
+        return json.loads(text.lower().replace("none", "null"))
     except json.JSONDecodeError:
         return text
 

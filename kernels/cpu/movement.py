@@ -119,7 +119,7 @@ def transpose(fixed_columns: int) -> Function:
     return run
 
 
-def from_planes(workspace: Workspace, planes: int, y: View) -> Phase:
+def from_planes(workspace: Workspace, y: View, planes: int) -> Phase:
     code = transpose(3 if y.step == y.channels == 3 else 0)
     return [
         [(code, planes + 4 * first, y.pixels, y.address + 4 * first * y.step, y.step, last - first, y.channels)]

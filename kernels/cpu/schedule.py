@@ -8,6 +8,7 @@ that the system has put to sleep holds nobody up.
 import ctypes
 import os
 import sys
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -52,10 +53,10 @@ def _call_relocated(calls: Any, index: Any, shifts: Any) -> None:
     llvm.call_address(words[0], [word + shifts[(word + SCRATCH // 2) >> REGION_SHIFT] for word in words[1:]])
 
 
-@routine("void(i8[::1], i8[::1], i8[::1], i8[::1], i8[::1], i8, i8, i8)")
+@routine("void(i8[::1], i8[::1], i8[::1], i8[::1], i8[::1], i8, i8, i8, i8)")
 def replay() -> Function:
     def run(
-        calls: Array, jobs: Array, phases: Array, counters: Array, shifts: Array, me: int, threads: int, pause: int
+        calls: Array, jobs: Array, phases: Array, counters: Array, shifts: Array, me: int, threads: int, pause: int, tick: int
     ) -> None:
         for phase in range(len(phases) - 1):
             first, count = phases[phase], phases[phase + 1] - phases[phase]
@@ -78,6 +79,8 @@ def replay() -> Function:
                 looks += 1
                 if looks > PATIENCE:
                     _call(pause)
+            if tick:
+                _call(tick)
 
     return run
 
@@ -117,7 +120,7 @@ class Schedule:
         scratch = shared + workspace.extent[SHARED] + SLACK
         self._shifts = [[0, scratch + me * private - SCRATCH, shared - SHARED] for me in range(self._threads)]
 
-    def run(self, *arguments: Array, phases: tuple[int, int] | None = None) -> None:
+    def run(self, *arguments: Array, phases: tuple[int, int] | None = None, tick: int = 0) -> None:
         """Runs all phases, or a range of them. One caller at a time."""
         bounds = self._phases[phases[0] : phases[1] + 1] if phases else self._phases
         # Fresh counters, so that a helper who wakes after the frame is over finds nothing left to claim.
@@ -127,6 +130,14 @@ class Schedule:
         run, shared = replay(), (self._calls, self._jobs, bounds, counters)
         try:
             for me in range(1, self._threads):
-                helpers(self._workspace.threads).submit(run, *shared, shifts[me], me, self._threads, YIELD_ADDRESS)
+                helpers(self._workspace.threads).submit(run, *shared, shifts[me], me, self._threads, YIELD_ADDRESS, 0)
         finally:  # even after Ctrl-C: a helper that has started must not outlive the arrays that it writes
-            run(*shared, shifts[0], 0, self._threads, YIELD_ADDRESS)
+            run(*shared, shifts[0], 0, self._threads, YIELD_ADDRESS, tick)
+
+    def timed(self, phases: tuple[int, int]) -> list[float]:
+        """Runs the phases, and returns the clock at the start and after each."""
+        stamps: list[float] = []
+        tick = ctypes.CFUNCTYPE(None)(lambda: stamps.append(time.perf_counter()))
+        tick()
+        self.run(phases=phases, tick=ctypes.cast(tick, ctypes.c_void_p).value or 0)
+        return stamps

@@ -32,7 +32,7 @@ class Program(ABC):
     steps: list[Step]
 
     @abstractmethod
-    def forward(self, x: Array) -> list[Array]:
+    def forward(self, *inputs: Array) -> list[Array]:
         """Contiguous float32 (N,C,H,W) to the graph's outputs, laid out likewise."""
 
     @abstractmethod
@@ -52,8 +52,12 @@ class Program(ABC):
         """After `run`: rows of x1, y1, x2, y2, score, class."""
 
     @abstractmethod
-    def trace(self, x: Array) -> Iterator[tuple[list[str], float]]:
-        """Runs one image step by step, and yields the tensors that each step stored and the seconds that it took."""
+    def trace(self, x: Array) -> Iterator[list[str]]:
+        """Runs one image step by step, and yields the names of the tensors that each step stored."""
+
+    @abstractmethod
+    def time_steps(self) -> list[float]:
+        """Like `run`, and returns the seconds that each step took."""
 
 
 @dataclass(frozen=True)

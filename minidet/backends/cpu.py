@@ -1,6 +1,5 @@
 """The Numba back end: decides once how every layer runs, then replays those calls for each image."""
 
-import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -42,14 +41,10 @@ class CpuProgram(Program):
             name: view._replace(address=view.address + self._arena.ctypes.data) for name, view in views.items()
         }
         self.steps = [Step(tuple(group), self._algorithm(group)) for group in groups]
-        outputs = [
-            movement.to_planes(workspace, self._views[name], argument(i)) for i, name in enumerate(graph.outputs, 1)
-        ]
-        stages = [
-            [movement.from_planes(workspace, argument(0), self._views[graph.input.name])],
-            *map(self._prepare, groups),
-            outputs,
-        ]
+        given = [(self._views[name], argument(index)) for index, name in enumerate([*graph.inputs, *graph.outputs])]
+        entering = [movement.from_planes(workspace, *pair) for pair in given[: len(graph.inputs)]]
+        leaving = [movement.to_planes(workspace, *pair) for pair in given[len(graph.inputs) :]]
+        stages = [entering, *map(self._prepare, groups), leaving]
         self._ends = list(accumulate(map(len, stages)))
         self._schedule = Schedule([phase for stage in stages for phase in stage], workspace)
         self._placer = lru_cache(8)(_placer)
@@ -118,9 +113,9 @@ class CpuProgram(Program):
             case _:
                 assert_never(op)
 
-    def forward(self, x: Array) -> list[Array]:
-        outputs = [np.empty((len(x), *self.graph.nodes[name].shape), np.float32) for name in self.graph.outputs]
-        for arrays in zip(x, *outputs, strict=True):
+    def forward(self, *inputs: Array) -> list[Array]:
+        outputs = [np.empty((len(inputs[0]), *self.graph.nodes[name].shape), np.float32) for name in self.graph.outputs]
+        for arrays in zip(*inputs, *outputs, strict=True):
             self._schedule.run(*arrays)
         return outputs
 
@@ -149,13 +144,15 @@ class CpuProgram(Program):
             [decode.decode(self._memory(name), self._views[name], head, conf, multi_label) for name, head in pairs]
         )
 
-    def trace(self, x: Array) -> Iterator[tuple[list[str], float]]:
+    def trace(self, x: Array) -> Iterator[list[str]]:
         self._schedule.run(x, phases=(0, self._ends[0]))
         for step, phases in zip(self.steps, pairwise(self._ends), strict=False):
-            started = time.perf_counter()
             self._schedule.run(phases=phases)
-            seconds = time.perf_counter() - started
-            yield [node.name for node in step.nodes if node.name not in self._unstored], seconds
+            yield [node.name for node in step.nodes if node.name not in self._unstored]
+
+    def time_steps(self) -> list[float]:
+        stamps = self._schedule.timed((self._ends[0], self._ends[-2]))
+        return [stamps[b - self._ends[0]] - stamps[a - self._ends[0]] for a, b in pairwise(self._ends[:-1])]
 
 
 def _is_cascade(group: Sequence[Node]) -> bool:

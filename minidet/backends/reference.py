@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import assert_never
 
 import numpy as np
@@ -47,13 +48,11 @@ def compute(node: Node, inputs: Sequence[Array]) -> Array:
     return y
 
 
-def walk(
-    graph: Graph, x: Array, function: Callable[[Node, Sequence[Array]], Array] = compute
-) -> Iterator[tuple[Node, Array]]:
-    """Each node with its value, in x's precision. A value is dropped after its last reader."""
-    values, unread = dict[str, Array](), graph.readers()
+def walk(graph: Graph, *inputs: Array, function: Callable[[Node, Sequence[Array]], Array] = compute) -> Iterator[tuple[Node, Array]]:
+    """Each node with its value, in the inputs' precision. A value is dropped after its last reader."""
+    values, unread = dict(zip(graph.inputs, inputs, strict=True)), graph.readers()
     for node in graph.nodes.values():
-        values[node.name] = function(node, [values[name] for name in node.inputs] or [x])
+        values[node.name] = function(node, [values[name] for name in node.inputs or [node.name]])
         yield node, values[node.name]
         for name in node.inputs:
             unread[name] -= 1
@@ -61,8 +60,8 @@ def walk(
                 del values[name]
 
 
-def evaluate(graph: Graph, x: Array) -> list[Array]:
-    found = {node.name: value for node, value in walk(graph, x) if node.name in graph.outputs}
+def evaluate(graph: Graph, *inputs: Array) -> list[Array]:
+    found = {node.name: value for node, value in walk(graph, *inputs) if node.name in graph.outputs}
     return [np.array(found[name], order="C") for name in graph.outputs]
 
 
@@ -72,8 +71,8 @@ class ReferenceProgram(Program):
         self.steps = [Step((node,), "NumPy") for node in graph.nodes.values() if node.inputs]
         self._values: dict[str, Array] = {}
 
-    def forward(self, x: Array) -> list[Array]:
-        return evaluate(self.graph, x)
+    def forward(self, *inputs: Array) -> list[Array]:
+        return evaluate(self.graph, *inputs)
 
     def load_picture(self, picture: Array, how: Placement) -> None:
         self._values[self.graph.input.name] = pictures.place(picture, how, *self.graph.input.size)
@@ -88,10 +87,12 @@ class ReferenceProgram(Program):
         pairs = zip(self.graph.outputs, heads, strict=True)
         return np.concatenate([pictures.decode(self.read(name)[0], head, conf, multi_label) for name, head in pairs])
 
-    def trace(self, x: Array) -> Iterator[tuple[list[str], float]]:
-        started = time.perf_counter()
+    def trace(self, x: Array) -> Iterator[list[str]]:
         for node, value in walk(self.graph, x):
             self._values = {node.name: value}
             if node.inputs:
-                yield [node.name], time.perf_counter() - started
-            started = time.perf_counter()
+                yield [node.name]
+
+    def time_steps(self) -> list[float]:
+        ends = [time.perf_counter() for _ in walk(self.graph, self.read(self.graph.input.name))]
+        return [end - start for start, end in pairwise(ends)]
