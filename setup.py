@@ -7,7 +7,16 @@ setup(
         "minidet",
         *(
             f"minidet.{name}"
-            for name in ("backends", "commands", "models", "onnx_import", "outputs", "weights_io", "kernels")
+            for name in (
+                "backends",
+                "commands",
+                "models",
+                "onnx_import",
+                "outputs",
+                "evaluation",
+                "weights_io",
+                "kernels",
+            )
         ),
         *(f"minidet.kernels.{name}" for name in ("reference", "cpu", "cuda")),
     ],

@@ -10,13 +10,14 @@ import cv2
 
 from minidet.kernels.records import Array
 
+UNIFONT = Path(__file__).parent / "fonts" / "unifont.otf"
 _font_lock = threading.Lock()  # OpenCV's fonts keep a cache of glyphs
 
 
 @cache
 def _font(latin: bool) -> cv2.FontFace:
     """OpenCV's own font lacks Chinese and many other scripts."""
-    return cv2.FontFace("sans" if latin else str(Path(__file__).parent / "fonts" / "unifont.otf.gz"))
+    return cv2.FontFace("sans" if latin else str(UNIFONT))
 
 
 def _colour(class_id: int) -> tuple[int, ...]:

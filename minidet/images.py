@@ -6,7 +6,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from minidet.errors import InputError
 from minidet.kernels.records import Array
@@ -20,11 +20,16 @@ def check_size(width: int, height: int) -> None:
         raise InputError(f"{width}x{height} is past the limit of {MOST_PIXELS:,} pixels")
 
 
-def image_size(file: Path | io.BytesIO) -> tuple[int, int]:
-    """Width and height as stored, from the header alone."""
+def image_size(file: Path | io.BytesIO, upright: bool = False) -> tuple[int, int]:
+    """Width and height from the header alone, as stored or as EXIF turns them."""
     try:
         with Image.open(file) as header:
-            size = header.size
+            turned = (
+                upright
+                and header.format != "TIFF"
+                and header.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+            )
+            size = header.size[::-1] if turned else header.size
     except Image.DecompressionBombError:
         raise InputError(f"the image is past the limit of {MOST_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:

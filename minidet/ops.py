@@ -40,7 +40,9 @@ class Op:
     ) -> tuple[Callable[..., Array], list[Array]]:
         target, given = Target(device, precision, threads), self.__signature__.bind(*arguments, **options).arguments
         listed = {name: given[name] if name == "maps" else [given[name]] for name in MAPS if name in given}
-        maps = [numbers(x, name, None, None, None, None, device=device) for name, group in listed.items() for x in group]
+        maps = [
+            numbers(x, name, None, None, None, None, device=device) for name, group in listed.items() for x in group
+        ]
         if not maps:
             raise MinidetError("maps must hold at least one array")
         g = Builder(maps[0].shape[1:])
@@ -50,7 +52,9 @@ class Op:
 
         def run(*arrays: Any) -> Array:
             pairs = zip(arrays, inputs, strict=True)
-            return program.forward(*(numbers(x, "a map", len(arrays[0]), *node.shape, device=device) for x, node in pairs))[0]
+            return program.forward(
+                *(numbers(x, "a map", len(arrays[0]), *node.shape, device=device) for x, node in pairs)
+            )[0]
 
         return run, maps
 
@@ -68,7 +72,10 @@ def _bind(g: Builder, weights: Weights, activation: str = "silu", eps: float = 1
 
 
 def _side(g: Builder, key: str, axis: int = 0) -> int:
-    if f"block.{key}" not in (g.tensors or {}) or (shape := (g.tensors or {})[f"block.{key}"].shape)[axis:][:1] in ((), (0,)):
+    if f"block.{key}" not in (g.tensors or {}) or (shape := (g.tensors or {})[f"block.{key}"].shape)[axis:][:1] in (
+        (),
+        (0,),
+    ):
         raise MinidetError(f"the weights have no usable {key!r}")
     return int(shape[axis])
 
@@ -79,20 +86,37 @@ def _whole(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def _convolution(g: Builder, x: Node, weight: Any, bias: Any, stride: Any, padding: Any, groups: int, activation: str) -> Node:
+def _convolution(
+    g: Builder, x: Node, weight: Any, bias: Any, stride: Any, padding: Any, groups: int, activation: str
+) -> Node:
     weight = _array(weight, "weight", None, None, None, None)
     bias = None if bias is None else _array(bias, "bias", len(weight))
-    sides = [*padding] if isinstance(padding, Sequence) else [weight.shape[2] // 2, weight.shape[3] // 2] if padding is None else [padding]
+    sides = (
+        [*padding]
+        if isinstance(padding, Sequence)
+        else [weight.shape[2] // 2, weight.shape[3] // 2]
+        if padding is None
+        else [padding]
+    )
     stride = stride[0] if isinstance(stride, Sequence) and len(set(stride)) == 1 else stride
     if len(sides) not in (1, 2, 4) or not weight.size:
         raise MinidetError("padding has 1, 2 or 4 sides (top, left, bottom, right), and weight cannot be empty")
-    window = Window(*weight.shape[2:], _whole(stride, "stride"), *[_whole(side, "padding", 0) for side in sides * 4][:4])
+    window = Window(
+        *weight.shape[2:], _whole(stride, "stride"), *[_whole(side, "padding", 0) for side in sides * 4][:4]
+    )
     return g.activate(g.convolve(x, "conv2d", weight, bias, window, _whole(groups, "groups")), activation)
 
 
 @Op
 def conv2d(
-    g: Builder, x: Node, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, groups: int = 1, activation: str = "linear"
+    g: Builder,
+    x: Node,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    groups: int = 1,
+    activation: str = "linear",
 ) -> Node:
     """`padding` is a number, (height, width) or (top, left, bottom, right)."""
     return _convolution(g, x, weight, bias, stride, padding, groups, activation)
@@ -169,7 +193,9 @@ def gc_block(g: Builder, x: Node, weights: Weights) -> Node:
 
 
 @Op
-def gam(g: Builder, x: Node, weights: Weights, shuffle: bool = False, channel_sigmoid: bool = True, eps: float = 1e-5) -> Node:
+def gam(
+    g: Builder, x: Node, weights: Weights, shuffle: bool = False, channel_sigmoid: bool = True, eps: float = 1e-5
+) -> Node:
     """Keys: `channel_attention.{0,2}` and `spatial_attention.{0,1,3,4}`. The rate and groups follow from the shapes."""
     _bind(g, weights, eps=eps)
     rate, groups = (max(1, x.channels // _side(g, "spatial_attention.0.weight", axis)) for axis in (0, 1))
@@ -205,7 +231,9 @@ def bifpn_fuse(g: Builder, maps: list[Node], weights: Any) -> Node:
 
 
 @Op
-def asff(g: Builder, maps: list[Node], weights: Weights, level: int, activation: str = "silu", eps: float = 1e-3) -> Node:
+def asff(
+    g: Builder, maps: list[Node], weights: Weights, level: int, activation: str = "silu", eps: float = 1e-3
+) -> Node:
     """`maps` run from the coarsest to the finest, and `level` picks the one whose shape the result has.
 
     Keys: `compress_level_i`, `stride_level_i`, `weight_level_i`, `weight_levels` and `expand`.

@@ -55,7 +55,9 @@ def test_matches_pytorch_from_a_saved_state_dict(name, options, tmp_path):
     exact = module.double()(x.double())
     switches = {key: value for key, value in options.items() if key != "nc"}  # the class count is inferred
     for device, precision in (("cpu", "fp32"), ("cpu", "strict"), ("numpy", "strict")):
-        found = minidet.load(name, tmp_path / "best.pth", device=device, precision=precision, **switches).forward(x.numpy())
+        found = minidet.load(name, tmp_path / "best.pth", device=device, precision=precision, **switches).forward(
+            x.numpy()
+        )
         assert max(error(a, b.numpy()) for a, b in zip(found, exact, strict=True)) <= NETWORK_BOUNDS[precision]
 
 
@@ -76,7 +78,18 @@ def test_no_weights_means_no_detections():
 
 @pytest.mark.parametrize("name", PAPERS)
 def test_training_lowers_the_loss_and_its_checkpoint_runs(name, shapes, tmp_path):
-    arguments = ["--data", str(shapes), "--out", str(tmp_path / "best.pth"), "--imgsz", "64", "--steps", "16", "--batch", "4"]
+    arguments = [
+        "--data",
+        str(shapes),
+        "--out",
+        str(tmp_path / "best.pth"),
+        "--imgsz",
+        "64",
+        "--steps",
+        "16",
+        "--batch",
+        "4",
+    ]
     losses = train.main(["--model", name, *arguments])
     assert np.mean(losses[-4:]) < np.mean(losses[:4])
     detector = minidet.load(tmp_path / "best.pth")

@@ -22,7 +22,10 @@ BLOCKS = {
     "sce": (lambda: Sce(4), [X], lambda w, **o: ops.sce(X, w, **o)),
     "ssf": (lambda: Ssf(16, 4), LEVELS[1::-1], lambda w, **o: ops.ssf(LEVELS[1], LEVELS[0], w, **o)),
     "bifpn": (lambda: Fuse(3), [X, X**2, -X], lambda w, **o: ops.bifpn_fuse([X, X**2, -X], w["weight"], **o)),
-    **{f"asff{t}": (lambda t=t: Asff([32, 16, 8], t), LEVELS, lambda w, t=t, **o: ops.asff(LEVELS, w, t, **o)) for t in range(3)},
+    **{
+        f"asff{t}": (lambda t=t: Asff([32, 16, 8], t), LEVELS, lambda w, t=t, **o: ops.asff(LEVELS, w, t, **o))
+        for t in range(3)
+    },
 }
 devices = pytest.mark.parametrize("device", ["cpu", "numpy"])
 
@@ -51,7 +54,10 @@ def test_layers_match_pytorch(device):
         (ops.upsample(X, 3, device=device), functional.interpolate(X, scale_factor=3)),
         (ops.pixel_shuffle(X, 4, device=device), functional.pixel_shuffle(X, 4)),
         (ops.channel_shuffle(X, 4, device=device), functional.channel_shuffle(X, 4)),
-        *((ops.activate(30 * X, name, device=device), getattr(functional, name)(30 * X)) for name in ("silu", "mish", "hardswish", "sigmoid")),
+        *(
+            (ops.activate(30 * X, name, device=device), getattr(functional, name)(30 * X))
+            for name in ("silu", "mish", "hardswish", "sigmoid")
+        ),
     ]
     assert max(error(found, exact.numpy()) for found, exact in pairs) < 2e-6
 

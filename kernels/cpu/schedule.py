@@ -56,7 +56,15 @@ def _call_relocated(calls: Any, index: Any, shifts: Any) -> None:
 @routine("void(i8[::1], i8[::1], i8[::1], i8[::1], i8[::1], i8, i8, i8, i8)")
 def replay() -> Function:
     def run(
-        calls: Array, jobs: Array, phases: Array, counters: Array, shifts: Array, me: int, threads: int, pause: int, tick: int
+        calls: Array,
+        jobs: Array,
+        phases: Array,
+        counters: Array,
+        shifts: Array,
+        me: int,
+        threads: int,
+        pause: int,
+        tick: int,
     ) -> None:
         for phase in range(len(phases) - 1):
             first, count = phases[phase], phases[phase + 1] - phases[phase]

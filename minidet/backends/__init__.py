@@ -40,6 +40,10 @@ class Program(ABC):
         """Fills the input from uint8 pixels: (H,W,3) in BGR, or (H,W)."""
 
     @abstractmethod
+    def load_input(self, x: Array) -> None:
+        """Fills the input from one image, (1,C,H,W)."""
+
+    @abstractmethod
     def run(self) -> None:
         """Runs the network on the loaded picture."""
 
@@ -52,12 +56,12 @@ class Program(ABC):
         """After `run`: rows of x1, y1, x2, y2, score, class."""
 
     @abstractmethod
-    def trace(self, x: Array) -> Iterator[list[str]]:
-        """Runs one image step by step, and yields the names of the tensors that each step stored."""
+    def trace(self) -> Iterator[list[str]]:
+        """Like `run`, step by step. Yields the names of the tensors that each step stored."""
 
     @abstractmethod
     def time_steps(self) -> list[float]:
-        """Like `run`, and returns the seconds that each step took."""
+        """Like `run`, and returns the seconds that each step took. A run may spoil the input."""
 
 
 @dataclass(frozen=True)

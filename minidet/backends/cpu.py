@@ -125,6 +125,9 @@ class CpuProgram(Program):
         layout = (picture.strides[0], picture[0].size, picture.ndim == 2)
         self._placer(self._workspace.threads, *layout, how, self._views[self.graph.input.name]).run(picture)
 
+    def load_input(self, x: Array) -> None:
+        self._schedule.run(x, phases=(0, self._ends[0]))
+
     def run(self) -> None:
         self._schedule.run(phases=(self._ends[0], self._ends[-2]))
 
@@ -144,8 +147,7 @@ class CpuProgram(Program):
             [decode.decode(self._memory(name), self._views[name], head, conf, multi_label) for name, head in pairs]
         )
 
-    def trace(self, x: Array) -> Iterator[list[str]]:
-        self._schedule.run(x, phases=(0, self._ends[0]))
+    def trace(self) -> Iterator[list[str]]:
         for step, phases in zip(self.steps, pairwise(self._ends), strict=False):
             self._schedule.run(phases=phases)
             yield [node.name for node in step.nodes if node.name not in self._unstored]

@@ -48,7 +48,9 @@ def compute(node: Node, inputs: Sequence[Array]) -> Array:
     return y
 
 
-def walk(graph: Graph, *inputs: Array, function: Callable[[Node, Sequence[Array]], Array] = compute) -> Iterator[tuple[Node, Array]]:
+def walk(
+    graph: Graph, *inputs: Array, function: Callable[[Node, Sequence[Array]], Array] = compute
+) -> Iterator[tuple[Node, Array]]:
     """Each node with its value, in the inputs' precision. A value is dropped after its last reader."""
     values, unread = dict(zip(graph.inputs, inputs, strict=True)), graph.readers()
     for node in graph.nodes.values():
@@ -77,6 +79,9 @@ class ReferenceProgram(Program):
     def load_picture(self, picture: Array, how: Placement) -> None:
         self._values[self.graph.input.name] = pictures.place(picture, how, *self.graph.input.size)
 
+    def load_input(self, x: Array) -> None:
+        self._values[self.graph.input.name] = x
+
     def run(self) -> None:
         self._values.update(zip(self.graph.outputs, self.forward(self.read(self.graph.input.name)), strict=True))
 
@@ -87,9 +92,9 @@ class ReferenceProgram(Program):
         pairs = zip(self.graph.outputs, heads, strict=True)
         return np.concatenate([pictures.decode(self.read(name)[0], head, conf, multi_label) for name, head in pairs])
 
-    def trace(self, x: Array) -> Iterator[list[str]]:
-        for node, value in walk(self.graph, x):
-            self._values = {node.name: value}
+    def trace(self) -> Iterator[list[str]]:
+        for node, value in walk(self.graph, self.read(self.graph.input.name)):
+            self._values[node.name] = value
             if node.inputs:
                 yield [node.name]
 

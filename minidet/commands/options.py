@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from minidet.backends import PRECISIONS
@@ -27,23 +28,23 @@ def pairs(items: Iterable[str], flag: str) -> dict[str, Any]:
     return found
 
 
-def _size(text: str) -> int | tuple[int, int]:
+def size(text: str) -> int | tuple[int, int]:
     if not (match := re.fullmatch(r"(\d{1,9})(?:[x,](\d{1,9}))?", text)):
         raise argparse.ArgumentTypeError("give a side, or HEIGHTxWIDTH")
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 
-def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
+def add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
-        required=required,
+        required=True,
         help="a built-in name, or a .safetensors, .pt, .pth, .cfg, .onnx or FILE.py:FUNCTION",
     )
     add("--weights", help="a .pth, .pt, .weights or .safetensors file, or 'random' for stand-ins")
     add("--names", metavar="FILE", help="class names, one per line")
     add("--preset", choices=PRESETS, metavar="NAME", help=f"how the input is prepared: {', '.join(PRESETS)}")
-    add("--imgsz", type=_size, help="the network's input: a side, or HEIGHTxWIDTH")
+    add("--imgsz", type=size, help="the network's input: a side, or HEIGHTxWIDTH")
     add("--nc", type=int, help="the number of classes (default: as in the weights)")
     add(
         "--set",
@@ -60,6 +61,17 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cpu", help="cpu (default), cuda, cuda:N or numpy")
     add("--precision", choices=PRECISIONS, default="fp32", help="default: fp32")
     add("--threads", type=int, help="default: every usable core")
+
+
+def add_data(parser: argparse.ArgumentParser, split: str) -> None:
+    add = parser.add_argument_group("labels").add_argument
+    add(
+        "--data", type=Path, required=True, help="a YOLO data.yaml, a COCO .json, or a folder in VOC's or YOLO's layout"
+    )
+    add("--split", default=split, help=f"the part of a data.yaml or of VOC's ImageSets (default: {split})")
+    add(
+        "--images", type=Path, metavar="FOLDER", help="where the pictures of VOC or COCO labels are, if not beside them"
+    )
 
 
 def add_detection(parser: argparse.ArgumentParser) -> None:

@@ -52,3 +52,11 @@ CARDS: dict[str, Card] = {
         for size, (d, w) in {"n": (0.33, 0.25), **SIZES}.items()
     },
 }
+
+# The switches of each paper's lesser variants, from the baseline up.
+ABLATIONS: dict[str, list[dict[str, Any]]] = {
+    "yolov4tiny_catenary": [{"multi_branch": False}],
+    "yolov3_dw_airport": [{"backbone": "darknet53_dw"}],
+    "iyolox_runway": [{"gc": False, "bifpn": False, "asff": False}, {"bifpn": False, "asff": False}, {"asff": False}],
+    "ce_yolox_guide": [{"ce_neck": False, "gam": None}, {"gam": None}, {"gam": "before"}, {"groups": 4}],
+}

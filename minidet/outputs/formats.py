@@ -25,8 +25,6 @@ def yolo_text(record: Record, with_scores: bool) -> bytes:
 
 
 def voc_xml(record: Record) -> bytes:
-    """VOC counts pixels from 1, and both ends of a box belong to it."""
-
     def element(tag: str, content: Any) -> ElementTree.Element:
         made = ElementTree.Element(tag)
         if isinstance(content, list):
@@ -38,8 +36,7 @@ def voc_xml(record: Record) -> bytes:
     size = [("width", record["width"]), ("height", record["height"]), ("depth", 3)]
     parts: list[Any] = [("filename", PurePath(record["source"]).name), ("size", size)]
     for found in record["detections"]:
-        x1, y1, x2, y2 = map(round, found["box"])
-        box = list(zip(CORNERS, (min(x1 + 1, x2), min(y1 + 1, y2), x2, y2), strict=True))
+        box = list(zip(CORNERS, map(round, found["box"]), strict=True))
         parts.append(
             ("object", [("name", found["name"]), ("difficult", 0), ("score", found["score"]), ("bndbox", box)])
         )

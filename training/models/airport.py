@@ -40,7 +40,9 @@ class SeparableDarknet53(nn.Module):
 
         def layer(channels: int, count: int) -> nn.Module:
             residuals = {f"residual_{index}": Residual(channels) for index in range(count)}
-            return nn.Sequential(OrderedDict[str, nn.Module](down=Separable(KERAS, channels // 2, channels, 2), **residuals))
+            return nn.Sequential(
+                OrderedDict[str, nn.Module](down=Separable(KERAS, channels // 2, channels, 2), **residuals)
+            )
 
         self.stem, self.layer1, self.layer2 = Conv(KERAS, 3, 32, 3), layer(64, 1), layer(128, 2)
         self.layer3, self.layer4, self.layer5 = layer(256, 8), layer(512, 8), layer(1024, 4)
@@ -56,10 +58,16 @@ class Airport(Detector):
 
     def __init__(self, nc: int = 3, backbone: str = "plain"):
         super().__init__()
-        self.anchors = [[(116, 90), (156, 198), (373, 326)], [(30, 61), (62, 45), (59, 119)], [(10, 13), (16, 30), (33, 23)]]
+        self.anchors = [
+            [(116, 90), (156, 198), (373, 326)],
+            [(30, 61), (62, 45), (59, 119)],
+            [(10, 13), (16, 30), (33, 23)],
+        ]
         self.backbone = {"plain": PlainBackbone, "darknet53_dw": SeparableDarknet53}[backbone]()
         self.last_layer0, self.last_layer1, self.last_layer2 = (
-            nn.Sequential(*alternating(KERAS, inputs, c, 5), Conv(KERAS, c, 2 * c, 3), nn.Conv2d(2 * c, 3 * (5 + nc), 1))
+            nn.Sequential(
+                *alternating(KERAS, inputs, c, 5), Conv(KERAS, c, 2 * c, 3), nn.Conv2d(2 * c, 3 * (5 + nc), 1)
+            )
             for inputs, c in ((1024, 512), (768, 256), (384, 128))
         )
         self.last_layer1_conv, self.last_layer2_conv = Conv(KERAS, 512, 256), Conv(KERAS, 256, 128)
@@ -68,4 +76,8 @@ class Airport(Detector):
         c3, c4, c5 = self.backbone(x)
         t5 = self.last_layer0[:5](c5)
         t4 = self.last_layer1[:5](cat(up(self.last_layer1_conv(t5)), c4))
-        return [self.last_layer0[5:](t5), self.last_layer1[5:](t4), self.last_layer2(cat(up(self.last_layer2_conv(t4)), c3))]
+        return [
+            self.last_layer0[5:](t5),
+            self.last_layer1[5:](t4),
+            self.last_layer2(cat(up(self.last_layer2_conv(t4)), c3)),
+        ]

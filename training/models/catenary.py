@@ -55,8 +55,16 @@ class Catenary(Detector):
 
         self.backbone = Backbone(multi_branch)
         self.conv1, self.conv2 = stack(512, 256, 3), stack(1024, 256, 3)
-        self.upsample1, self.conv_for_P4, self.make_five_conv1 = Conv(LEAKY, 256, 128), Conv(LEAKY, 256, 128), stack(256, 128)
-        self.upsample2, self.conv_for_P3, self.make_five_conv2 = Conv(LEAKY, 128, 64), Conv(LEAKY, 128, 64), stack(128, 64)
+        self.upsample1, self.conv_for_P4, self.make_five_conv1 = (
+            Conv(LEAKY, 256, 128),
+            Conv(LEAKY, 256, 128),
+            stack(256, 128),
+        )
+        self.upsample2, self.conv_for_P3, self.make_five_conv2 = (
+            Conv(LEAKY, 128, 64),
+            Conv(LEAKY, 128, 64),
+            stack(128, 64),
+        )
         self.down_sample1, self.make_five_conv3 = Conv(LEAKY, 64, 128, 3, 2), stack(256, 128)
         self.down_sample2, self.make_five_conv4 = Conv(LEAKY, 128, 256, 3, 2), stack(512, 256)
         self.yolo_head1, self.yolo_head2, self.yolo_head3 = (

@@ -41,7 +41,11 @@ class Ssf(nn.Module):
 class Sce(nn.Module):
     def __init__(self, c: int):
         super().__init__()
-        self.local, self.wide, self.overall = nn.Conv2d(8 * c, 4 * c, 3, padding=1), nn.Conv2d(8 * c, 16 * c, 1), nn.Conv2d(8 * c, c, 1)
+        self.local, self.wide, self.overall = (
+            nn.Conv2d(8 * c, 4 * c, 3, padding=1),
+            nn.Conv2d(8 * c, 16 * c, 1),
+            nn.Conv2d(8 * c, c, 1),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         local, wide = pixel_shuffle(self.local(x), 2), pixel_shuffle(self.wide(max_pool2d(x, 3, 2, 1)), 4)
@@ -94,4 +98,6 @@ class Guide(Yolox):
         c3 = self.dark3(c2)
         c4 = self.dark4(c3)
         taps = self.attend([c3, c4, self.dark5(c4)], "before")
-        return list(self.head(self.attend(self.enhancing_neck(c2, *taps) if self.ce_neck else self.neck(*taps), "after")))
+        return list(
+            self.head(self.attend(self.enhancing_neck(c2, *taps) if self.ce_neck else self.neck(*taps), "after"))
+        )

@@ -63,8 +63,12 @@ class Asff(nn.Module):
         for i in range(self.target):
             maps[i] = up(self.get_submodule(f"compress_level_{i}")(maps[i]), 1 << self.target - i)
         for i in range(self.target + 1, 3):
-            maps[i] = self.get_submodule(f"stride_level_{i}")(max_pool2d(maps[i], 3, 2, 1) if i - self.target == 2 else maps[i])
-        shares = self.weight_levels(cat(*(self.get_submodule(f"weight_level_{i}")(maps[i]) for i in range(3)))).softmax(1)
+            maps[i] = self.get_submodule(f"stride_level_{i}")(
+                max_pool2d(maps[i], 3, 2, 1) if i - self.target == 2 else maps[i]
+            )
+        shares = self.weight_levels(cat(*(self.get_submodule(f"weight_level_{i}")(maps[i]) for i in range(3)))).softmax(
+            1
+        )
         y: Tensor = self.expand(maps[0] * shares[:, :1] + maps[1] * shares[:, 1:2] + maps[2] * shares[:, 2:])
         return y
 
@@ -72,7 +76,15 @@ class Asff(nn.Module):
 class Runway(Yolox):
     box_loss = "alpha_eiou"
 
-    def __init__(self, nc: int = 6, gc: bool = True, bifpn: bool = True, asff: bool = True, depth: float = 0.33, width: float = 0.5):
+    def __init__(
+        self,
+        nc: int = 6,
+        gc: bool = True,
+        bifpn: bool = True,
+        asff: bool = True,
+        depth: float = 0.33,
+        width: float = 0.5,
+    ):
         super().__init__(nc, depth, width, own_neck=not bifpn)
         c, n, self.bifpn, self.asff = self.c, self.n, bifpn, asff
         self.gc3, self.gc4, self.gc5 = (GlobalContext(c << i) if gc else nn.Identity() for i in range(3))

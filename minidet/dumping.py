@@ -1,0 +1,34 @@
+"""Records a PyTorch model's activations for `minidet verify --against`. It needs only NumPy, so it can be copied out."""
+
+from typing import Any
+
+import numpy as np
+
+
+def dump(model: Any, x: Any, path: Any = "dump.npz", picture: Any = None) -> None:
+    """Runs `model` on the batch x. If x was made from one picture, give its BGR pixels too, to have that step checked."""
+    calls: dict[str, list[Any]] = {}
+
+    def keep(name: str, value: Any) -> None:
+        if isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                keep(f"{name}[{index}]", item)
+        elif hasattr(value, "detach"):  # copied at once, since the next layer may work in place
+            calls.setdefault(name, []).append(value.detach()[:1].float().cpu().numpy().copy() if value.ndim else 0)
+
+    modes = {module: module.training for module in model.modules()}
+    hooks = [
+        module.register_forward_hook(lambda _, __, y, name=name: keep(name, y))
+        for name, module in model.named_modules()
+    ]
+    try:
+        keep("input", x)
+        model.eval()(x)
+    finally:
+        for hook, (module, training) in zip(hooks, modes.items(), strict=True):
+            hook.remove()
+            module.training = training
+    once = {
+        name: values[0] for name, values in calls.items() if name and len(values) == 1
+    }  # a shared module is no one layer
+    np.savez(path, **once, **({} if picture is None else {"picture": picture}))
