@@ -119,6 +119,7 @@ class Decode(IntEnum):
     V5 = 1
     NEW_COORDS = 2
     YOLOX = 3
+    YOLOX_ACTIVATED = 4  # its scores are probabilities already, as all of NEW_COORDS' fields are
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,15 @@ class Head:
     stride: tuple[float, float]  # input pixels per cell, across and down
     anchors: tuple[tuple[float, float], ...]  # (width, height) in input pixels; the stride itself for YOLOX
     scale_xy: float = 1.0
+
+
+class Query(NamedTuple):
+    """Which boxes a frame should give."""
+
+    heads: tuple[Head, ...]
+    conf: float
+    multi_label: bool
+    nms: tuple[float, float, bool] | None = None  # greedy NMS's threshold and beta, and whether it ignores classes
 
 
 LARGEST_SIZE_LOGIT = 20.0  # exp(20) strides dwarf any picture, and such a box's area is still finite in float32

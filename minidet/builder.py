@@ -38,7 +38,7 @@ class Builder:
         self.fused, self.zero_padded_pool = fused, zero_padded_pool
         self.wanted: dict[str, tuple[int, ...]] = {}
         self.nodes: dict[str, Node] = {}
-        self._module = "input"
+        self.label = "input"  # of the latest layer
         self.input = self.add_node("input", graph.Input(), [], shape)
 
     def finish(self, outputs: Sequence[Node]) -> Graph:
@@ -47,9 +47,9 @@ class Builder:
     def add_node(self, name: str | None, op: Op, inputs: Sequence[Node], shape: Shape) -> Node:
         """A node with no name, or with one that is taken, is named after the layer before it."""
         if name is None or name in self.nodes:
-            name = f"{name or self._module}/{type(op).__name__.lower()}{len(self.nodes)}"
+            name = f"{name or self.label}/{type(op).__name__.lower()}{len(self.nodes)}"
         else:
-            self._module = name
+            self.label = name
         if min(shape) < 1 or shape[0] * shape[1] * shape[2] > MOST_VALUES:
             raise MinidetError(
                 f"layer {name!r} would be {_sides(shape)}; a map holds from 1 to 2^31 values. Check imgsz."
@@ -126,7 +126,7 @@ class Builder:
         """A 1x1 term is spread over the others."""
         shape = max(term.shape for term in terms)
         if any(term.shape not in (shape, (shape[0], 1, 1)) for term in terms):
-            raise _misfit("add", name or self._module, terms)
+            raise _misfit("add", name or self.label, terms)
         op = graph.Sum(
             tuple(map(float, [1] * len(terms) if factors is None else factors)), activation_named(activation)
         )
@@ -135,18 +135,18 @@ class Builder:
     def multiply(self, x: Node, gate: Node, activation: ActivationName = LINEAR, name: str | None = None) -> Node:
         """x * activation(gate). The gate has x's shape, or is 1x1, or has one channel."""
         if gate.channels not in (1, x.channels) or gate.size not in (x.size, (1, 1)):
-            raise _misfit("multiply", name or self._module, [x, gate])
+            raise _misfit("multiply", name or self.label, [x, gate])
         return self.add_node(name, graph.Gate(activation_named(activation)), [x, gate], x.shape)
 
     def blend(self, logits: Node, maps: Sequence[Node], name: str | None = None) -> Node:
         """The maps, weighted at each pixel by the softmax of the logits' channels."""
         if logits.shape != (len(maps), *maps[0].size) or any(x.shape != maps[0].shape for x in maps):
-            raise _misfit("blend", name or self._module, [logits, *maps])
+            raise _misfit("blend", name or self.label, [logits, *maps])
         return self.add_node(name, graph.Blend(), [logits, *maps], maps[0].shape)
 
     def pool(self, x: Node, window: Window, zero_padded: bool = False, name: str | None = None) -> Node:
         if max(window.top, window.bottom) >= window.height or max(window.left, window.right) >= window.width:
-            raise MinidetError(f"max pool {name or self._module!r}: the padding must be smaller than the window")
+            raise MinidetError(f"max pool {name or self.label!r}: the padding must be smaller than the window")
         return self.add_node(name, graph.MaxPool(window, zero_padded), [x], (x.channels, *window.output_size(*x.size)))
 
     def max_pool(self, x: Node, size: int, stride: int | None = None, name: str | None = None) -> Node:
@@ -163,7 +163,7 @@ class Builder:
     def softmax_pool(self, x: Node, logits: Node, name: str | None = None) -> Node:
         """The sum of x's pixels, weighted by the softmax of a one-channel map over all positions."""
         if logits.shape != (1, *x.size):
-            raise _misfit("softmax pool", name or self._module, [x, logits])
+            raise _misfit("softmax pool", name or self.label, [x, logits])
         return self.add_node(name, graph.GlobalPool("softmax"), [x, logits], (x.channels, 1, 1))
 
     def upsample(self, x: Node, factor: int = 2, name: str | None = None) -> Node:
@@ -171,7 +171,7 @@ class Builder:
 
     def cat(self, *maps: Node, name: str | None = None) -> Node:
         if any(x.size != maps[0].size for x in maps):
-            raise _misfit("concat", name or self._module, maps)
+            raise _misfit("concat", name or self.label, maps)
         return self.add_node(name, graph.Concat(), maps, (sum(x.channels for x in maps), *maps[0].size))
 
     def slice(self, x: Node, first: int, last: int, name: str | None = None) -> Node:

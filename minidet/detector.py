@@ -2,10 +2,8 @@
 
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import fields
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,12 +13,11 @@ import numpy as np
 
 from minidet import presets, tiling
 from minidet.arrays import numbers, one_of
-from minidet.backends import Program, Target
+from minidet.backends import Program, Target, timed
 from minidet.errors import InputError, MinidetError
 from minidet.graph import Graph
 from minidet.images import as_picture
 from minidet.kernels.records import Array, Head
-from minidet.kernels.reference.pictures import candidates
 from minidet.loading import PathLike, open_model
 from minidet.model import Model, Network, Size
 from minidet.models import ModelFunction
@@ -44,13 +41,6 @@ class Prepared(NamedTuple):
 def _prepare(model: Model, target: Target, size: Size) -> Prepared:
     network = model.network(size)
     return Prepared(network, target.prepare(network.graph))
-
-
-@contextmanager
-def _timed(speed: dict[str, float], stage: str) -> Iterator[None]:
-    started = time.perf_counter()
-    yield
-    speed[stage] = speed.get(stage, 0) + 1000 * (time.perf_counter() - started)
 
 
 class Detector:
@@ -78,8 +68,14 @@ class Detector:
         x = numbers(x, "the input", None, 3, None, None)
         network, program = self.prepared(x.shape[2:])
         with self._lock:
-            maps = program.forward(x)
-        return network.tail(maps) if network.tail else maps
+            if not network.tail or not len(x):
+                return program.forward(x)
+            images = []
+            for image in x:  # the tail wants the channels last, as `read` leaves them
+                program.load_input(image[None])
+                program.run()
+                images.append(network.tail([program.read(name) for name in network.graph.outputs]))
+        return [np.concatenate(parts) if parts[1:] else np.ascontiguousarray(parts[0]) for parts in zip(*images, strict=True)]
 
     def tensors(self, x: Any, names: Sequence[str] | None = None) -> dict[str, Array]:
         """The named layers' outputs for the input x, or every layer's."""
@@ -99,7 +95,7 @@ class Detector:
                 f"the file does not say how its input is prepared; give --preset, one of {', '.join(presets.PRESETS)}"
             )
         self._heads = self._heads or self.model.heads(self.prepared().network.graph)
-        return Selector(Settings(**settings), self.model.card, self.target.device)
+        return Selector(Settings(**settings), self.model.card, self._heads, self.target.device)
 
     def __call__(self, source: Any, *, stream: bool = False, errors: str = "raise", **settings: Any) -> Any:
         """A `Result` per picture or frame: a list, or with `stream` a generator. `Settings` lists the settings.
@@ -136,9 +132,9 @@ class Detector:
         if frame.error:
             return Failure(frame.source, frame.error)
         try:
-            with _timed(speed, "read"):
+            with timed(speed, "read"):
                 picture = read()
-            with _timed(speed, "preprocess"):
+            with timed(speed, "preprocess"):
                 parts = [region(picture, selector.roi)]
         except InputError as error:
             return Failure(frame.source, str(error))
@@ -146,7 +142,7 @@ class Detector:
             size = self.imgsz if settings.tile is True else (int(settings.tile), int(settings.tile))
             parts = tiling.tiles_of(parts[0], size, settings.overlap)
         found = [self._look(selector, picture, part, speed) for part in parts]
-        with _timed(speed, "postprocess"):
+        with timed(speed, "postprocess"):
             rows, device = found[0], self.target.device
             if len(parts) > 1:
                 rows = tiling.merge(found, parts, partial(box_iou, device=device), settings.agnostic_nms)
@@ -163,21 +159,13 @@ class Detector:
 
     def _look(self, selector: Selector, picture: Array, part: Rectangle, speed: dict[str, float]) -> Array:
         """The boxes within one rectangle of a picture, in the whole picture's pixels."""
-        (x1, y1, x2, y2), (network, program) = part, self.prepared()
+        (x1, y1, x2, y2), program = part, self.prepared().program
+        with timed(speed, "preprocess"):
+            fit = presets.fit(self.model.card.preset, (y2 - y1, x2 - x1), self.imgsz)
         with self._lock:
-            with _timed(speed, "preprocess"):
-                fit = presets.fit(self.model.card.preset, (y2 - y1, x2 - x1), self.imgsz)
-                program.load_picture(picture[y1:y2, x1:x2], fit.placement)
-            with _timed(speed, "inference"):
-                program.run()
-            with _timed(speed, "postprocess"):
-                if network.rows:
-                    decoded = network.rows([program.read(name) for name in network.graph.outputs])
-                    rows = candidates(decoded, selector.lowest, selector.multi_label)
-                else:
-                    rows = program.candidates(self._heads, selector.lowest, selector.multi_label)
-        with _timed(speed, "postprocess"):
-            rows = selector.suppress(rows)
+            rows = program.detect(picture[y1:y2, x1:x2], fit.placement, selector.query, speed)
+        with timed(speed, "postprocess"):
+            rows = rows if program.suppresses and selector.query.nms else selector.suppress(rows)
             rows[:, :4] = ((rows[:, :4] - fit.origin) * fit.scale).clip(0, [x2 - x1, y2 - y1] * 2) + [x1, y1] * 2
             return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]  # type: ignore[no-any-return]
 

@@ -24,8 +24,7 @@ RANGES = {"nc": (1, MOST_CLASSES), "depth": (0.01, 10), "width": (0.05, 10), "gr
 
 class Network(NamedTuple):
     graph: Graph
-    tail: Callable[[list[Array]], list[Array]] | None = None  # from the graph's outputs to an ONNX file's own
-    rows: Callable[[list[Array]], Array] | None = None  # and to decoded (n, 5 + classes), if the file decodes them
+    tail: Callable[[list[Array]], list[Array]] | None = None  # from one image's outputs to an ONNX file's own
 
 
 @contextmanager
@@ -113,13 +112,15 @@ class Model:
         if card.decode is None:
             raise MinidetError("the model does not say how its outputs become boxes; give --set decode=yolox, v3 or v5")
         decode = Decode[card.decode.upper()]
-        if decode != Decode.YOLOX and len(card.anchors) != len(graph.outputs):
+        anchor_free = decode >= Decode.YOLOX
+        # Some ONNX exports list the raw maps again after the decoded ones.
+        if not anchor_free and len(graph.outputs) not in (len(card.anchors), 2 * len(card.anchors) * (card.architecture == "onnx")):
             raise MinidetError(
                 f"the model has {len(graph.outputs)} outputs but anchors for {len(card.anchors)}; give --set anchors=..."
             )
-        for index, node in enumerate(graph.nodes[name] for name in graph.outputs):
+        for index, node in enumerate(graph.nodes[name] for name in graph.outputs[: None if anchor_free else len(card.anchors)]):
             stride = (graph.input.size[1] / node.size[1], graph.input.size[0] / node.size[0])
-            anchors = (stride,) if decode == Decode.YOLOX else card.anchors[index]
+            anchors = (stride,) if anchor_free else card.anchors[index]
             if not anchors or node.channels % len(anchors) or node.channels < 6 * len(anchors):
                 raise MinidetError(
                     f"output {node.name!r} has {node.channels} channels, not {len(anchors)} x (5 + classes)"

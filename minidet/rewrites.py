@@ -34,14 +34,27 @@ def fold_batch_norm(node: Node, earlier: Earlier) -> Node:
     return replace(node, op=Conv(Filters(np.ones((len(scale), 1, 1, 1)), scale, shift, Window(), len(scale))))
 
 
+def merge_sums(node: Node, earlier: Earlier) -> Node:
+    """A sum of plain sums is one sum."""
+    if not isinstance(node.op, Sum):
+        return node
+    terms: list[tuple[float, str]] = []
+    for factor, name in zip(node.op.factors, node.inputs, strict=True):
+        match earlier.private(name):
+            case Node(op=Sum(factors, activation), inputs=inputs) if activation == LINEAR:
+                terms += [(factor * inner, term) for inner, term in zip(factors, inputs, strict=True)]
+            case _:
+                terms.append((factor, name))
+    factors, inputs = zip(*terms, strict=True)
+    return replace(node, op=Sum(factors, node.op.activation), inputs=inputs)
+
+
 def fuse_activation(node: Node, earlier: Earlier) -> Node:
-    """Into a convolution or a sum that has none yet."""
+    """Into a convolution that has none yet."""
     if isinstance(node.op, Sum) and node.op.factors == (1,):
         match earlier.private(node.inputs[0]):
             case Node(op=Conv(filters), inputs=(x,)) if filters.activation == LINEAR:
                 return replace(node, op=Conv(replace(filters, activation=node.op.activation)), inputs=(x,))
-            case Node(op=Sum(factors, activation), inputs=terms) if activation == LINEAR:
-                return replace(node, op=Sum(factors, node.op.activation), inputs=terms)
     return node
 
 
@@ -105,7 +118,7 @@ def concat_in_place(node: Node, earlier: Earlier) -> Node:
 
 
 REWRITES: tuple[Callable[[Node, Earlier], Node], ...] = (
-    fold_batch_norm, fuse_activation, fuse_residual, fold_focus, cascade_pools, concat_in_place,
+    fold_batch_norm, merge_sums, fuse_activation, fuse_residual, fold_focus, cascade_pools, concat_in_place,
 )  # fmt: skip
 
 

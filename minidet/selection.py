@@ -10,7 +10,7 @@ from minidet import suppression
 from minidet.arrays import one_of, within
 from minidet.card import LARGEST_SIDE, Card
 from minidet.errors import MinidetError
-from minidet.kernels.records import Array
+from minidet.kernels.records import Array, Head, Query
 from minidet.roi import parse_roi
 
 METHODS = (*suppression.METHODS, "soft", "soft-linear", "matrix", "matrix-linear", "wbf")
@@ -38,7 +38,7 @@ class Settings:
 class Selector:
     """Settings, checked and resolved against a model."""
 
-    def __init__(self, settings: Settings, card: Card, device: str):
+    def __init__(self, settings: Settings, card: Card, heads: Sequence[Head], device: str):
         self.settings, self.card, self.device = settings, card, device
         conf = card.conf if settings.conf is None else within(settings.conf, "conf", 0, 1)
         self.thresholds = np.full(len(card.names), conf, np.float32)
@@ -51,13 +51,17 @@ class Selector:
             self.thresholds[unwanted] = 2
         self.lowest = float(self.thresholds.min(initial=1))
         self.method = one_of(settings.nms or ("diou" if card.diou_beta else "greedy"), "NMS method", METHODS)
-        self.multi_label = card.multi_label if settings.multi_label is None else settings.multi_label
+        multi_label = card.multi_label if settings.multi_label is None else settings.multi_label
         self.roi = parse_roi(card.roi if settings.roi is None else settings.roi)
         within(settings.iou, "iou", 0, 1)
         within(settings.overlap, "overlap", 0.02, 0.9)
         for name, low, high in (("max_det", 1, 2**31), ("bit_depth", 8, 16), ("tile", 32, LARGEST_SIDE)):
             if not isinstance(value := getattr(settings, name), bool | None) and within(value, name, low, high) % 1:
                 raise MinidetError(f"{name} must be a whole number, not {value}")
+        self._filters = bool(settings.class_conf) or settings.classes is not None
+        rule = (settings.iou, (card.diou_beta or 1) * (self.method == "diou"), bool(settings.agnostic_nms))
+        plain = self.method in ("greedy", "diou") and not self._filters
+        self.query = Query(tuple(heads), self.lowest, bool(multi_label), rule if plain else None)
 
     def _class_ids(self, name: str | int) -> list[int]:
         names = self.card.names
@@ -74,7 +78,7 @@ class Selector:
 
     def suppress(self, rows: Array) -> Array:
         """Candidates (n,6) to the survivors, by falling score."""
-        if self.settings.class_conf or self.settings.classes is not None:
+        if self._filters:
             rows = self._passing(rows)
         if not len(rows):
             return rows

@@ -10,17 +10,17 @@ from minidet.kernels.records import LARGEST_SIZE_LOGIT, Array, Decode, Head, Vie
 
 @helper
 def _probability(value: float, decode: int) -> float:
-    return value if decode == Decode.NEW_COORDS else 1 / (1 + math.exp(-value))
+    return value if decode == Decode.NEW_COORDS or decode == Decode.YOLOX_ACTIVATED else 1 / (1 + math.exp(-value))
 
 
 @helper
 def _centre(value: float, decode: int, scale_xy: float) -> float:
-    return value if decode == Decode.YOLOX else scale_xy * (_probability(value, decode) - 0.5) + 0.5
+    return value if decode >= Decode.YOLOX else scale_xy * (_probability(value, decode) - 0.5) + 0.5
 
 
 @helper
 def _growth(value: float, decode: int) -> float:
-    if decode == Decode.V3 or decode == Decode.YOLOX:
+    if decode == Decode.V3 or decode >= Decode.YOLOX:
         return math.exp(LARGEST_SIZE_LOGIT if value > LARGEST_SIZE_LOGIT else value)
     root = 2 * _probability(value, decode)
     return root * root
@@ -67,7 +67,7 @@ def scan_cells() -> Function:
 def decode(cells: Array, view: View, head: Head, conf: float, multi_label: bool) -> Array:
     """`cells` is the memory from the view's address on."""
     lowest = conf * 0.999
-    floor = lowest if head.decode == Decode.NEW_COORDS else math.log(lowest / (1 - lowest)) if conf else -math.inf
+    floor = lowest if head.decode in (Decode.NEW_COORDS, Decode.YOLOX_ACTIVATED) else math.log(lowest / (1 - lowest)) if conf else -math.inf
     layout = (
         cells,
         view.step,

@@ -26,8 +26,8 @@ def decode(raw: Array, head: Head, conf: float, multi_label: bool) -> Array:
     """raw (A * (5 + classes), H, W) to rows of x1, y1, x2, y2, score, class, by row, column and anchor."""
     cells = raw.astype(np.float32).transpose(1, 2, 0).reshape(*raw.shape[1:], len(head.anchors), -1)
     corners = np.indices(raw.shape[1:])[::-1].transpose(1, 2, 0)[:, :, None]
-    active = cells if head.decode == Decode.NEW_COORDS else sigmoid(cells)
-    shift = cells[..., :2] if head.decode == Decode.YOLOX else head.scale_xy * (active[..., :2] - 0.5) + 0.5
+    active = cells if head.decode in (Decode.NEW_COORDS, Decode.YOLOX_ACTIVATED) else sigmoid(cells)
+    shift = cells[..., :2] if head.decode >= Decode.YOLOX else head.scale_xy * (active[..., :2] - 0.5) + 0.5
     if head.decode in (Decode.V5, Decode.NEW_COORDS):
         growth = (2 * active[..., 2:4]) ** 2
     else:

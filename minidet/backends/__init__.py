@@ -1,8 +1,10 @@
 """A back end turns a graph into a `Program`. Each is imported only when it is chosen."""
 
 import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -11,7 +13,7 @@ from typing import Any
 from minidet.errors import MinidetError
 from minidet.graph import Graph, Node
 from minidet.kernels.cores import usable_cores
-from minidet.kernels.records import Array, Head, Placement
+from minidet.kernels.records import Array, Placement, Query
 
 PRECISIONS = ("strict", "fp32", "half")
 MOST_THREADS = 1024
@@ -25,19 +27,27 @@ class Step:
     algorithm: str
 
 
+@contextmanager
+def timed(speed: dict[str, float], stage: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    speed[stage] = speed.get(stage, 0) + 1000 * (time.perf_counter() - started)
+
+
 class Program(ABC):
     """A graph made ready for one device. It serves one caller at a time."""
 
     graph: Graph
     steps: list[Step]
+    suppresses = False  # whether `detect` applies the query's NMS itself
 
     @abstractmethod
     def forward(self, *inputs: Array) -> list[Array]:
         """Contiguous float32 (N,C,H,W) to the graph's outputs, laid out likewise."""
 
     @abstractmethod
-    def load_picture(self, picture: Array, how: Placement) -> None:
-        """Fills the input from uint8 pixels: (H,W,3) in BGR, or (H,W)."""
+    def detect(self, picture: Array, how: Placement, query: Query, speed: dict[str, float]) -> Array:
+        """uint8 pixels, (H,W,3) in BGR or (H,W), to rows of x1, y1, x2, y2, score, class. Adds its times to `speed`."""
 
     @abstractmethod
     def load_input(self, x: Array) -> None:
@@ -45,15 +55,11 @@ class Program(ABC):
 
     @abstractmethod
     def run(self) -> None:
-        """Runs the network on the loaded picture."""
+        """Runs the network on the loaded input."""
 
     @abstractmethod
     def read(self, name: str) -> Array:
         """A tensor as (1,C,H,W): an output after `run`, or what the latest step of `trace` wrote."""
-
-    @abstractmethod
-    def candidates(self, heads: Sequence[Head], conf: float, multi_label: bool) -> Array:
-        """After `run`: rows of x1, y1, x2, y2, score, class."""
 
     @abstractmethod
     def trace(self) -> Iterator[list[str]]:

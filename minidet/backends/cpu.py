@@ -10,14 +10,14 @@ import numpy as np
 
 from minidet import graph as ops
 from minidet import memory
-from minidet.backends import Program, Step
+from minidet.backends import Program, Step, timed
 from minidet.graph import Graph, Node
 from minidet.kernels.cpu import decode, elementwise, movement, pooling, resize
 from minidet.kernels.cpu.convolution import prepare_convolution
 from minidet.kernels.cpu.layer import CACHE_BYTES, Layer, chain
 from minidet.kernels.cpu.schedule import Schedule
 from minidet.kernels.cpu.workspace import Phase, Workspace, aligned_zeros, argument
-from minidet.kernels.records import NO_VIEW, Array, Head, Placement, View
+from minidet.kernels.records import NO_VIEW, Array, Placement, Query, View
 from minidet.rewrites import rewrite, same_size_pool
 
 
@@ -119,11 +119,17 @@ class CpuProgram(Program):
             self._schedule.run(*arrays)
         return outputs
 
-    def load_picture(self, picture: Array, how: Placement) -> None:
-        if not picture[0].flags.c_contiguous:  # rows may lie anywhere, as those of a crop do
-            picture = np.ascontiguousarray(picture)
-        layout = (picture.strides[0], picture[0].size, picture.ndim == 2)
-        self._placer(self._workspace.threads, *layout, how, self._views[self.graph.input.name]).run(picture)
+    def detect(self, picture: Array, how: Placement, query: Query, speed: dict[str, float]) -> Array:
+        with timed(speed, "preprocess"):
+            if not picture[0].flags.c_contiguous:  # rows may lie anywhere, as those of a crop do
+                picture = np.ascontiguousarray(picture)
+            layout = (picture.strides[0], picture[0].size, picture.ndim == 2)
+            self._placer(self._workspace.threads, *layout, how, self._views[self.graph.input.name]).run(picture)
+        with timed(speed, "inference"):
+            self.run()
+        with timed(speed, "postprocess"):
+            maps = ((self._memory(name), self._views[name]) for name in self.graph.outputs)
+            return np.concatenate([decode.decode(*x, head, query.conf, query.multi_label) for x, head in zip(maps, query.heads, strict=False)])
 
     def load_input(self, x: Array) -> None:
         self._schedule.run(x, phases=(0, self._ends[0]))
@@ -140,12 +146,6 @@ class CpuProgram(Program):
         return np.lib.stride_tricks.as_strided(
             self._memory(name), (1, view.channels, view.height, view.width), strides
         ).copy("K")
-
-    def candidates(self, heads: Sequence[Head], conf: float, multi_label: bool) -> Array:
-        pairs = zip(self.graph.outputs, heads, strict=True)
-        return np.concatenate(
-            [decode.decode(self._memory(name), self._views[name], head, conf, multi_label) for name, head in pairs]
-        )
 
     def trace(self) -> Iterator[list[str]]:
         for step, phases in zip(self.steps, pairwise(self._ends), strict=False):

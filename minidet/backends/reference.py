@@ -8,9 +8,9 @@ from typing import assert_never
 import numpy as np
 
 from minidet import graph as ops
-from minidet.backends import Program, Step
+from minidet.backends import Program, Step, timed
 from minidet.graph import Graph, Node
-from minidet.kernels.records import Array, Head, Placement
+from minidet.kernels.records import Array, Placement, Query
 from minidet.kernels.reference import layers, pictures
 
 
@@ -76,8 +76,13 @@ class ReferenceProgram(Program):
     def forward(self, *inputs: Array) -> list[Array]:
         return evaluate(self.graph, *inputs)
 
-    def load_picture(self, picture: Array, how: Placement) -> None:
-        self._values[self.graph.input.name] = pictures.place(picture, how, *self.graph.input.size)
+    def detect(self, picture: Array, how: Placement, query: Query, speed: dict[str, float]) -> Array:
+        with timed(speed, "preprocess"):
+            x = pictures.place(picture, how, *self.graph.input.size)
+        with timed(speed, "inference"):
+            pairs = zip(self.forward(x), query.heads, strict=False)
+        with timed(speed, "postprocess"):
+            return np.concatenate([pictures.decode(raw[0], head, query.conf, query.multi_label) for raw, head in pairs])
 
     def load_input(self, x: Array) -> None:
         self._values[self.graph.input.name] = x
@@ -87,10 +92,6 @@ class ReferenceProgram(Program):
 
     def read(self, name: str) -> Array:
         return self._values[name]
-
-    def candidates(self, heads: Sequence[Head], conf: float, multi_label: bool) -> Array:
-        pairs = zip(self.graph.outputs, heads, strict=True)
-        return np.concatenate([pictures.decode(self.read(name)[0], head, conf, multi_label) for name, head in pairs])
 
     def trace(self) -> Iterator[list[str]]:
         for node, value in walk(self.graph, self.read(self.graph.input.name)):

@@ -18,7 +18,7 @@ class GlobalContext(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         attention = self.conv_mask(x).flatten(2).softmax(2)  # (N,1,HW)
-        change: Tensor = self.channel_add_conv((x.flatten(2) @ attention.mT).unsqueeze(3))
+        change: Tensor = self.channel_add_conv((x.flatten(2) @ attention.transpose(1, 2)).unsqueeze(3))
         return x + change
 
 
