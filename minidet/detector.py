@@ -75,7 +75,10 @@ class Detector:
                 program.load_input(image[None])
                 program.run()
                 images.append(network.tail([program.read(name) for name in network.graph.outputs]))
-        return [np.concatenate(parts) if parts[1:] else np.ascontiguousarray(parts[0]) for parts in zip(*images, strict=True)]
+        return [
+            np.concatenate(parts) if parts[1:] else np.ascontiguousarray(parts[0])
+            for parts in zip(*images, strict=True)
+        ]
 
     def tensors(self, x: Any, names: Sequence[str] | None = None) -> dict[str, Array]:
         """The named layers' outputs for the input x, or every layer's."""

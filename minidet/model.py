@@ -114,11 +114,16 @@ class Model:
         decode = Decode[card.decode.upper()]
         anchor_free = decode >= Decode.YOLOX
         # Some ONNX exports list the raw maps again after the decoded ones.
-        if not anchor_free and len(graph.outputs) not in (len(card.anchors), 2 * len(card.anchors) * (card.architecture == "onnx")):
+        if not anchor_free and len(graph.outputs) not in (
+            len(card.anchors),
+            2 * len(card.anchors) * (card.architecture == "onnx"),
+        ):
             raise MinidetError(
                 f"the model has {len(graph.outputs)} outputs but anchors for {len(card.anchors)}; give --set anchors=..."
             )
-        for index, node in enumerate(graph.nodes[name] for name in graph.outputs[: None if anchor_free else len(card.anchors)]):
+        for index, node in enumerate(
+            graph.nodes[name] for name in graph.outputs[: None if anchor_free else len(card.anchors)]
+        ):
             stride = (graph.input.size[1] / node.size[1], graph.input.size[0] / node.size[0])
             anchors = (stride,) if anchor_free else card.anchors[index]
             if not anchors or node.channels % len(anchors) or node.channels < 6 * len(anchors):

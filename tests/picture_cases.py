@@ -30,7 +30,12 @@ def placed(picture, preset, device, canvas=CANVAS):
 
 def check_placement(preset, shape, device):
     picture, gain = picture_of(shape), PRESETS[preset].normalisation()[0][:, None, None]
-    levels = np.abs(placed(picture, preset, device) - pictures.place(picture, fit(preset, shape[:2], CANVAS).placement, *CANVAS)) / gain
+    levels = (
+        np.abs(
+            placed(picture, preset, device) - pictures.place(picture, fit(preset, shape[:2], CANVAS).placement, *CANVAS)
+        )
+        / gain
+    )
     assert levels.max() < 1.01 and levels.mean() < 0.05  # a sum near a half may round the other way
 
 
@@ -42,6 +47,8 @@ def check_decoding(decode, multi_label, device):
     query = Query(tuple(Head(decode, (8 * s, 4 * s), anchors, 1.1) for s in (1, 4)), 0.1, multi_label)
     picture = picture_of((*CANVAS, 3))
     how = fit("pil_imagenet", CANVAS, CANVAS).placement
-    found, expected = (Target(where, "strict").prepare(graph).detect(picture, how, query, {}) for where in (device, "numpy"))
+    found, expected = (
+        Target(where, "strict").prepare(graph).detect(picture, how, query, {}) for where in (device, "numpy")
+    )
     assert len(expected) > 1100
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)

@@ -37,7 +37,9 @@ def test_nvrtc_compiles_every_kernel_without_spills(architecture):
     for file, macros in VARIANTS:
         program = nvrtc.createProgram(source_of(f"{file}.cu"), f"{file}.cu", [], [])
         try:
-            nvrtc.compileProgram(program, [STANDARD, f"-arch={architecture}", "--ptxas-options=-v", "--no-cache", *macros])
+            nvrtc.compileProgram(
+                program, [STANDARD, f"-arch={architecture}", "--ptxas-options=-v", "--no-cache", *macros]
+            )
         except nvrtc.NVRTCError:
             pytest.fail(nvrtc.getProgramLog(program))
         spills = re.findall(r"(\d+) bytes spill", nvrtc.getProgramLog(program))
@@ -47,8 +49,19 @@ def test_nvrtc_compiles_every_kernel_without_spills(architecture):
 
 def test_the_stand_in_has_only_names_that_cupy_has():
     real = pytest.importorskip("cupy")
-    names = [*vars(cupy.cuda), *(f"runtime.{name}" for name in vars(cupy.cuda.runtime)), "nvrtc.getVersion", "Graph.launch"]
-    names += ["Stream.begin_capture", "Stream.end_capture", "Device.compute_capability", "Device.attributes", "Event.record"]
+    names = [
+        *vars(cupy.cuda),
+        *(f"runtime.{name}" for name in vars(cupy.cuda.runtime)),
+        "nvrtc.getVersion",
+        "Graph.launch",
+    ]
+    names += [
+        "Stream.begin_capture",
+        "Stream.end_capture",
+        "Device.compute_capability",
+        "Device.attributes",
+        "Event.record",
+    ]
     assert all(attrgetter(name)(real.cuda) is not None for name in names)
 
 
@@ -109,7 +122,11 @@ def test_a_frame_is_one_replay_with_no_allocation(emulated):
 def test_cupy_arrays_stay_on_the_device(emulated):
     boxes, scores = map(cupy.asarray, box_cases.clustered(40))
     x = cupy.asarray(np.arange(33 * 8, dtype=np.float32).reshape(33, 4, 2, 1))
-    results = minidet.box_iou(boxes, boxes, device="cuda"), minidet.nms(boxes, scores, device="cuda"), minidet.ops.pixel_shuffle(x, device="cuda")
+    results = (
+        minidet.box_iou(boxes, boxes, device="cuda"),
+        minidet.nms(boxes, scores, device="cuda"),
+        minidet.ops.pixel_shuffle(x, device="cuda"),
+    )
     assert all(isinstance(result, cupy.ndarray) for result in results)
     np.testing.assert_array_equal(results[2].get(), minidet.ops.pixel_shuffle(x.get(), device="numpy"))
 
@@ -136,5 +153,9 @@ def test_what_is_missing_is_named(break_it, message, emulated, monkeypatch, caps
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine has a driver")
 def test_real_cupy_without_a_driver():
     pytest.importorskip("cupy")
-    done = subprocess.run([sys.executable, "-m", "minidet.run", "--model", "yolov3-tiny", "--device", "cuda", "a.jpg"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "minidet.run", "--model", "yolov3-tiny", "--device", "cuda", "a.jpg"],
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 2 and done.stderr.count("\n") == 1 and "driver" in done.stderr

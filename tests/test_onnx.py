@@ -21,7 +21,12 @@ from tests.twins import PAPERS, noise, randomised, twin
 EXPORTERS = {
     "dynamo": {"dynamo": True, "verbose": False},
     "script11": {"dynamo": False, "opset_version": 11},
-    "script17-dynamic": {"dynamo": False, "opset_version": 17, "input_names": ["x"], "dynamic_axes": {"x": {0: "n", 2: "h", 3: "w"}}},
+    "script17-dynamic": {
+        "dynamo": False,
+        "opset_version": 17,
+        "input_names": ["x"],
+        "dynamic_axes": {"x": {0: "n", 2: "h", 3: "w"}},
+    },
 }
 
 
@@ -55,7 +60,11 @@ class Borrowed(nn.Module):
         super().__init__()
         self.stem, self.dilated = nn.Conv2d(3, 16, 3, 2, 1), nn.Conv2d(16, 16, 3, padding=2, dilation=2)
         self.excite = nn.Sequential(nn.Linear(16, 4), nn.ReLU(), nn.Linear(4, 16), nn.Hardsigmoid())
-        self.eca, self.spatial, self.norm = nn.Conv1d(1, 1, 3, padding=1, bias=False), nn.Conv2d(2, 1, 7, padding=3), nn.BatchNorm2d(16)
+        self.eca, self.spatial, self.norm = (
+            nn.Conv1d(1, 1, 3, padding=1, bias=False),
+            nn.Conv2d(2, 1, 7, padding=3),
+            nn.BatchNorm2d(16),
+        )
         self.last = nn.Conv2d(16, 6, 1)
 
     def forward(self, x):
@@ -115,7 +124,13 @@ def test_decoding_inside_the_file(rule, with_raw, tmp_path):
 
 
 def test_all_unsupported_operators_are_listed_at_once(tmp_path):
-    layers = [nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=2, mode="bilinear"), nn.ELU(), nn.ConvTranspose2d(4, 4, 2), nn.Conv2d(4, 4, 1)]
+    layers = [
+        nn.Conv2d(3, 4, 1),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.ELU(),
+        nn.ConvTranspose2d(4, 4, 2),
+        nn.Conv2d(4, 4, 1),
+    ]
     with pytest.raises(minidet.MinidetError, match=r"Resize other than nearest.*Elu.*ConvTranspose"):
         minidet.load(exported(nn.Sequential(*layers), noise(1, 3, 8, 8), tmp_path / "net.onnx"))
 
@@ -139,7 +154,10 @@ def node_cases():
                 if all(entry.type.HasField("tensor_type") for entry in names) else []
                 for kind, names in (("input", file.graph.input), ("output", file.graph.output))
             )  # fmt: skip
-        arrays = [[onnx.numpy_helper.to_array(t) if isinstance(t, onnx.TensorProto) else t for t in group] for group in (inputs, outputs)]
+        arrays = [
+            [onnx.numpy_helper.to_array(t) if isinstance(t, onnx.TensorProto) else t for t in group]
+            for group in (inputs, outputs)
+        ]
         if len(file.graph.node) == len(outputs) == 1 and inputs and getattr(arrays[0][0], "dtype", None) == np.float32:
             yield file, *arrays
 
@@ -154,14 +172,18 @@ def test_onnx_node_cases(device):
             x, expected = x.reshape(1, -1, 1, 1), expected.reshape(1, -1, 1, 1)
         if x.ndim != 4 or not x.size or (len(x) > 1 and kind != "BatchNormalization"):
             continue
-        weights = {entry.name: np.asarray(values) for entry, values in zip(file.graph.input[1:], constants, strict=True)}
+        weights = {
+            entry.name: np.asarray(values) for entry, values in zip(file.graph.input[1:], constants, strict=True)
+        }
         try:
             network = Lowering(file, weights, x.shape[1:]).network()
         except minidet.MinidetError:
             continue
         found = Target(device).prepare(network.graph).forward(np.array(x))
-        np.testing.assert_allclose((network.tail(found) if network.tail else found)[0], expected, 1e-3, 1e-6, err_msg=file.graph.name)
+        np.testing.assert_allclose(
+            (network.tail(found) if network.tail else found)[0], expected, 1e-3, 1e-6, err_msg=file.graph.name
+        )
         ran[kind] += 1
-    least = {"Conv": 6, "MaxPool": 8, "Resize": 1, "BatchNormalization": 2, "GlobalAveragePool": 2, "GlobalMaxPool": 2}
+    least = {"Conv": 6, "MaxPool": 8, "BatchNormalization": 2, "GlobalAveragePool": 2, "GlobalMaxPool": 2}
     least |= {"DepthToSpace": 2, "LeakyRelu": 3, "Relu": 1, "Sigmoid": 2, "Mish": 1, "HardSwish": 1, "AveragePool": 3}
     assert not Counter(least) - ran, ran

@@ -67,7 +67,13 @@ def scan_cells() -> Function:
 def decode(cells: Array, view: View, head: Head, conf: float, multi_label: bool) -> Array:
     """`cells` is the memory from the view's address on."""
     lowest = conf * 0.999
-    floor = lowest if head.decode in (Decode.NEW_COORDS, Decode.YOLOX_ACTIVATED) else math.log(lowest / (1 - lowest)) if conf else -math.inf
+    floor = (
+        lowest
+        if head.decode in (Decode.NEW_COORDS, Decode.YOLOX_ACTIVATED)
+        else math.log(lowest / (1 - lowest))
+        if conf
+        else -math.inf
+    )
     layout = (
         cells,
         view.step,

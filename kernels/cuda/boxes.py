@@ -9,14 +9,24 @@ from minidet.kernels.records import Measure, Overlap
 
 
 def suppression(
-    gpu: Gpu, rows: Any, ordinals: Any, counts: Any, kept: Any, threshold: float, beta: float, agnostic: bool, suppressors: Any
+    gpu: Gpu,
+    rows: Any,
+    ordinals: Any,
+    counts: Any,
+    kept: Any,
+    threshold: float,
+    beta: float,
+    agnostic: bool,
+    suppressors: Any,
 ) -> list[Launch]:
     """counts[0] is how many rows there are. The survivors' indices go to `kept`, and their number to counts[1]."""
     order, alive = (gpu.cupy.empty(len(kept), np.int32) for _ in range(2))
     rules = (suppressors, float(threshold), np.float64(beta), agnostic)
     return [
         gpu.for_each("boxes.rank_boxes", len(kept), rows, ordinals, counts, len(kept), order, alive),
-        gpu.launch("boxes.strike_out", [1], (rows, counts, len(kept), order, alive, *rules, kept, counts[1:]), threads=512),
+        gpu.launch(
+            "boxes.strike_out", [1], (rows, counts, len(kept), order, alive, *rules, kept, counts[1:]), threads=512
+        ),
     ]
 
 
@@ -33,13 +43,18 @@ class BoxKernels:
                 self.gpu.for_each(kernel, out.size, *given, 0 if aligned else len(b), np.int64(out.size), out)()
             return out if isinstance(a, self.cupy.ndarray) else out.get()
 
-    def suppress(self, boxes: Any, scores: Any, classes: Any, threshold: float, beta: float = 0, suppressors: Any = None) -> Any:
+    def suppress(
+        self, boxes: Any, scores: Any, classes: Any, threshold: float, beta: float = 0, suppressors: Any = None
+    ) -> Any:
         with self.gpu.device():
             cupy, count = self.cupy, len(scores)
             rows, kept = cupy.empty((count, 6), np.float32), cupy.empty(count, np.int32)
             if count:
                 rows[:, :4], rows[:, 4], rows.view(np.int32)[:, 5] = map(cupy.asarray, (boxes, scores, classes))
-                counts, marked = cupy.asarray(np.array([count, 0], np.int32)), NULL if suppressors is None else cupy.asarray(suppressors)
+                counts, marked = (
+                    cupy.asarray(np.array([count, 0], np.int32)),
+                    NULL if suppressors is None else cupy.asarray(suppressors),
+                )
                 for launch in suppression(self.gpu, rows, NULL, counts, kept, threshold, beta, False, marked):
                     launch()
                 kept = kept[: int(counts.get()[1])]

@@ -57,13 +57,20 @@ class Gpu:
         self.processors = int(self.device().attributes["MultiProcessorCount"])
         self._modules: dict[tuple[str, ...], Any] = {}
 
-    def launch(self, kernel: str, grid: Sequence[int], arguments: Sequence[Any], threads: int = THREADS, **macros: int) -> Launch:
+    def launch(
+        self, kernel: str, grid: Sequence[int], arguments: Sequence[Any], threads: int = THREADS, **macros: int
+    ) -> Launch:
         """`kernel` is "file.function"."""
         file, name = kernel.split(".")
         options = (STANDARD, *(f"-D{macro}={int(value)}" for macro, value in macros.items()))
         if (file, *options) not in self._modules:
             self._modules[file, *options] = self.cupy.RawModule(code=source_of(f"{file}.cu"), options=options)
-        return partial(self._modules[file, *options].get_function(name), tuple(grid), (threads,), tuple(map(as_argument, arguments)))
+        return partial(
+            self._modules[file, *options].get_function(name),
+            tuple(grid),
+            (threads,),
+            tuple(map(as_argument, arguments)),
+        )
 
     def for_each(self, kernel: str, count: int, *arguments: Any) -> Launch:
         return self.launch(kernel, [-(-count // THREADS)], arguments)

@@ -17,7 +17,10 @@ class Resizer:
         channels, taps = 3 if len(shape) == 3 else 1, how.down.weights.shape[1]
         self._rows = rows = np.unique(how.down.starts[:, None] + np.arange(taps))
         self._staging = lane.pinned(len(rows) * shape[1] * channels, np.uint8).reshape(-1, *shape[1:])
-        pixels, narrow = lane.empty(self._staging.size, np.uint8), lane.empty(len(rows) * len(how.across.starts) * channels)
+        pixels, narrow = (
+            lane.empty(self._staging.size, np.uint8),
+            lane.empty(len(rows) * len(how.across.starts) * channels),
+        )
         between = View(narrow.data.ptr, len(rows), len(how.across.starts), channels, channels)
         self._held = [narrow]  # memory that the launches know only by address
 
@@ -29,7 +32,9 @@ class Resizer:
         finish = (how.top, how.left, float(how.pad), how.rounded, how.rgb, lane.upload([*how.gain, *how.offset]))
         self.launches = [
             lane.copy_in(pixels, self._staging),
-            lane.gpu.over("pictures.resize_across", between, 1, pixels, shape[1], uploaded(how.across), how.rounded and taps > 2),
+            lane.gpu.over(
+                "pictures.resize_across", between, 1, pixels, shape[1], uploaded(how.across), how.rounded and taps > 2
+            ),
             lane.gpu.over("pictures.resize_down", y, 1, between, down, *finish),
         ]
 
@@ -48,8 +53,26 @@ class Decoder:
         self.launches: list[Launch] = [lane.clear(counts)]
         for level, (x, head) in enumerate(zip(maps, query.heads, strict=False)):
             self._anchors.append(lane.upload(head.anchors))
-            how = record("Q2i4f", self._anchors[-1].data.ptr, len(head.anchors), head.decode, *head.stride, head.scale_xy, LARGEST_SIZE_LOGIT)
-            arguments = (x, how, float(query.conf), query.multi_label, np.int64(level << 32), rows, ordinals, counts, capacity)
+            how = record(
+                "Q2i4f",
+                self._anchors[-1].data.ptr,
+                len(head.anchors),
+                head.decode,
+                *head.stride,
+                head.scale_xy,
+                LARGEST_SIZE_LOGIT,
+            )
+            arguments = (
+                x,
+                how,
+                float(query.conf),
+                query.multi_label,
+                np.int64(level << 32),
+                rows,
+                ordinals,
+                counts,
+                capacity,
+            )
             self.launches.append(lane.gpu.for_each("pictures.decode", x.pixels * len(head.anchors), *arguments))
         if query.nms:
             self.launches += suppression(lane.gpu, rows, ordinals, counts, kept, *query.nms, NULL)

@@ -129,7 +129,12 @@ class CpuProgram(Program):
             self.run()
         with timed(speed, "postprocess"):
             maps = ((self._memory(name), self._views[name]) for name in self.graph.outputs)
-            return np.concatenate([decode.decode(*x, head, query.conf, query.multi_label) for x, head in zip(maps, query.heads, strict=False)])
+            return np.concatenate(
+                [
+                    decode.decode(*x, head, query.conf, query.multi_label)
+                    for x, head in zip(maps, query.heads, strict=False)
+                ]
+            )
 
     def load_input(self, x: Array) -> None:
         self._schedule.run(x, phases=(0, self._ends[0]))

@@ -31,7 +31,9 @@ def open_device(device: str) -> Gpu:
         with warnings.catch_warnings(action="ignore"):
             cupy: Any = import_module("cupy")
     except ImportError:
-        raise MinidetError("--device cuda needs CuPy: pip install 'minidet[cuda12]', or 'minidet[cuda13]' for CUDA 13") from None
+        raise MinidetError(
+            "--device cuda needs CuPy: pip install 'minidet[cuda12]', or 'minidet[cuda13]' for CUDA 13"
+        ) from None
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except (RuntimeError, OSError) as error:
@@ -80,7 +82,9 @@ class CudaProgram(Program):
         views, size = memory.plan(self.graph, [[node] for node in self._nodes], set(), images)
         arena = self._lane.empty(size // 4)
         views = {name: view._replace(address=view.address + arena.data.ptr) for name, view in views.items()}
-        partial = self._lane.empty(max((layer.scratch(views[name], images) for name, layer in self._convolutions.items()), default=0))
+        partial = self._lane.empty(
+            max((layer.scratch(views[name], images) for name, layer in self._convolutions.items()), default=0)
+        )
         steps = [self._launches(node, views, images, partial) for node in self._nodes]
         return Plan(arena, views, steps, self._lane.captured([launch for step in steps for launch in step]))
 
@@ -100,7 +104,9 @@ class CudaProgram(Program):
             case ops.MaxPool(window, zero_padded):
                 return over("max_pool", x, window, 0.0 if zero_padded else -inf)
             case ops.GlobalPool(kind):
-                return [self._gpu.launch("layers.global_pool", (-(-x.channels // 8), images), (y, x, second, kind == "max"))]
+                return [
+                    self._gpu.launch("layers.global_pool", (-(-x.channels // 8), images), (y, x, second, kind == "max"))
+                ]
             case ops.LayerNorm():
                 return over("layer_norm", x, upload(op.gamma), upload(op.beta), float(op.eps))
             case ops.Sum(factors, activation):
@@ -138,7 +144,9 @@ class CudaProgram(Program):
                     self._transpose(plan.views[name], y[chunk], leaving=True)
             return outputs if isinstance(inputs[0], cupy.ndarray) else [y.get() for y in outputs]
 
-    def _capture_frame(self, shape: tuple[int, ...], how: Placement, query: Query, capacity: int) -> tuple[Resizer, Decoder, Launch]:
+    def _capture_frame(
+        self, shape: tuple[int, ...], how: Placement, query: Query, capacity: int
+    ) -> tuple[Resizer, Decoder, Launch]:
         plan = self._single
         resizer = Resizer(self._lane, shape, how, plan.views[self.graph.input.name])
         decoder = Decoder(self._lane, [plan.views[name] for name in self.graph.outputs], query, capacity)

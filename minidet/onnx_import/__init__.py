@@ -80,7 +80,11 @@ class OnnxModel(Model):
         return network
 
     def parameter_count(self) -> int:
-        return sum(node.op.filters.weight.size + node.channels for node in self.network().graph.nodes.values() if isinstance(node.op, Conv))
+        return sum(
+            node.op.filters.weight.size + node.channels
+            for node in self.network().graph.nodes.values()
+            if isinstance(node.op, Conv)
+        )
 
     def fingerprint(self) -> str:
         return f"{zlib.crc32(self.function.file.SerializeToString()):08x}"

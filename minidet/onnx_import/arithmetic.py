@@ -51,15 +51,26 @@ def add(g: Builder, _: Attributes, a: Any, b: Any, sign: int = 1) -> Map:
         return replace(a, detail=b.item()) if a.form == "variance" and sign > 0 else _affine(g, a, np.ones(1), sign * b)
     if (a.form, b.form, sign) == ("", "mean", -1) and b.detail is a.node:
         return replace(a, form="centred")
-    if a.form == b.form == "weighted by Softmax" and a.detail[0] is b.detail[0] and sign > 0 and not a.detail[1].keys() & b.detail[1].keys():
+    if (
+        a.form == b.form == "weighted by Softmax"
+        and a.detail[0] is b.detail[0]
+        and sign > 0
+        and not a.detail[1].keys() & b.detail[1].keys()
+    ):
         logits, maps = a.detail[0], a.detail[1] | b.detail[1]
-        return Map(g.blend(logits, [maps[i] for i in sorted(maps)])) if len(maps) == logits.channels else replace(a, detail=(logits, maps))
+        return (
+            Map(g.blend(logits, [maps[i] for i in sorted(maps)]))
+            if len(maps) == logits.channels
+            else replace(a, detail=(logits, maps))
+        )
     x, y, wrap = _nodes(g, a, b)
     return wrap(g.add(x, y, factors=[1, sign]))
 
 
 def multiply(g: Builder, _: Attributes, a: Any, b: Any) -> Map:
-    if not isinstance(a, Map) or (isinstance(b, Map) and (a.form or math.prod(a.shape) < math.prod(b.shape)) and not b.form):
+    if not isinstance(a, Map) or (
+        isinstance(b, Map) and (a.form or math.prod(a.shape) < math.prod(b.shape)) and not b.form
+    ):
         a, b = b, a
     if not isinstance(b, Map):
         return _affine(g, a, b, np.zeros(1))
@@ -71,7 +82,12 @@ def multiply(g: Builder, _: Attributes, a: Any, b: Any) -> Map:
         return Map(x := node_of(g, a), None, "weighted by Softmax", (b.node, {int(b.index.flat[0]) // b.pixels: x}))
     x, gate, wrap = _nodes(g, a, b)
     for body, opening in ((x, gate), (gate, x)):
-        if isinstance(op := opening.op, ops.Sum) and op.factors == (1,) and op.activation in SELF_GATED and body.shape == opening.shape:
+        if (
+            isinstance(op := opening.op, ops.Sum)
+            and op.factors == (1,)
+            and op.activation in SELF_GATED
+            and body.shape == opening.shape
+        ):
             if opening.inputs == (body.name,):
                 return wrap(g.activate(body, SELF_GATED[op.activation]))
             return wrap(g.multiply(body, g.nodes[opening.inputs[0]], op.activation))
@@ -100,7 +116,9 @@ def _step(before: str, after: str, *constants: float) -> Callable[..., Map]:
 
 def _guarded_softplus(g: Builder, _: Attributes, *operands: Any) -> Map:
     """The dynamo exporter writes Softplus as where(x > 20, x, softplus(x))."""
-    forms = [value.form for value in operands if isinstance(value, Map) and value.node is getattr(operands[0], "node", None)]
+    forms = [
+        value.form for value in operands if isinstance(value, Map) and value.node is getattr(operands[0], "node", None)
+    ]
     if forms != ["a test for large values", "", "Softplus"]:
         raise Unsupported("outside Mish")
     softplus: Map = operands[2]

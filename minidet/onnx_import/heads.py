@@ -18,7 +18,11 @@ def _yolox(network: Network) -> str | None:
         if not isinstance(node.op, Concat) or len(parts) != 3 or [part.channels for part in parts[:2]] != [4, 1]:
             return None
         kinds.add(tuple(isinstance(part.op, Sum) for part in parts))
-    return {(False, False, False): "yolox", (False, True, True): "yolox_activated"}.get(kinds.pop()) if len(kinds) == 1 else None
+    return (
+        {(False, False, False): "yolox", (False, True, True): "yolox_activated"}.get(kinds.pop())
+        if len(kinds) == 1
+        else None
+    )
 
 
 def _by_score(rows: Array) -> Array:
@@ -40,7 +44,9 @@ def _anchored(network: Network) -> dict[str, Any]:
             anchors.append(per_anchor if level[0] == level[min(1, len(level) - 1)] else level[: len(per_anchor)])
     probes = [random.uniform(0.05, 0.4, x.shape).astype(np.float32) - 3 * (not activated) for x in neutral]
     for x in probes:  # a few confident cells, with scores that differ
-        x[0, 4::fields, 0, -1], x[0, 5::fields, 0, -1] = random.uniform(0.8, 1, (2, 1)) + np.arange(len(x[0, 4::fields])) / -50
+        x[0, 4::fields, 0, -1], x[0, 5::fields, 0, -1] = (
+            random.uniform(0.8, 1, (2, 1)) + np.arange(len(x[0, 4::fields])) / -50
+        )
     theirs = _by_score(candidates(network.tail(probes)[0][0], 0.42, False))
     for name in ("new_coords",) if activated else ("v5", "v3"):
         scale_xy, found = 1 if name == "v3" else 2, []

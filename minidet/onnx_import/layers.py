@@ -23,13 +23,17 @@ def _window(given: Attributes, size: Any, x: Map, dilations: Any = (1, 1)) -> Wi
         raise Unsupported("with dilation")
     stride = strides[0]
     if mode.startswith("SAME"):
-        totals = [max(0, (-(-side // stride) - 1) * stride + k - side) for side, k in zip(x.shape[2:], size, strict=True)]
+        totals = [
+            max(0, (-(-side // stride) - 1) * stride + k - side) for side, k in zip(x.shape[2:], size, strict=True)
+        ]
         before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
         pads = [*before, totals[0] - before[0], totals[1] - before[1]]
     elif given.get("ceil_mode"):
         for axis, (side, k) in enumerate(zip(x.shape[2:], size, strict=True)):
             last = math.ceil((side + pads[axis] + pads[2 + axis] - k) / stride) * stride
-            pads[2 + axis] = max(pads[2 + axis], last + k - side - pads[axis]) if last < side + pads[axis] else pads[2 + axis]
+            pads[2 + axis] = (
+                max(pads[2 + axis], last + k - side - pads[axis]) if last < side + pads[axis] else pads[2 + axis]
+            )
     return Window(size[0], size[1], stride, *np.add(pads, x.detail if x.form == "Pad" else 0).tolist())
 
 
@@ -45,7 +49,12 @@ def _constant(value: Any) -> Array:
 
 def conv(g: Builder, given: Attributes, x: Map, weight: Any, bias: Any = None) -> Map:
     weight, dilations = _constant(weight), given.get("dilations", (1, 1))
-    if weight.ndim == 3 and x.shape == (1, 1, x.node.channels) and given.get("pads") == [weight.shape[2] // 2] * 2 and weight.size % 2:
+    if (
+        weight.ndim == 3
+        and x.shape == (1, 1, x.node.channels)
+        and given.get("pads") == [weight.shape[2] // 2] * 2
+        and weight.size % 2
+    ):
         # ECA slides a window over the pooled channels, which is a banded matrix.
         count = x.node.channels
         band = sum(tap * np.eye(count, k=i - weight.size // 2) for i, tap in enumerate(weight.reshape(weight.shape[2])))
@@ -56,7 +65,10 @@ def conv(g: Builder, given: Attributes, x: Map, weight: Any, bias: Any = None) -
         spread = np.zeros((*weight.shape[:2], *((np.array(weight.shape[2:]) - 1) * dilations + 1)), weight.dtype)
         spread[:, :, :: dilations[0], :: dilations[1]] = weight
         weight = spread
-    window, shift = _window(given, weight.shape[2:], x, dilations), None if bias is None else _constant(bias).reshape(len(weight))
+    window, shift = (
+        _window(given, weight.shape[2:], x, dilations),
+        None if bias is None else _constant(bias).reshape(len(weight)),
+    )
     return Map(g.convolve(_unpadded(g, x), None, weight, shift, window, given.get("group", 1)))
 
 
@@ -66,7 +78,12 @@ def matmul(g: Builder, given: Attributes, a: Any, b: Any, bias: Any = None) -> M
         raise Unsupported("with the weights on the left")
     if isinstance(b, Map):
         kind, channel = a.along([-1])
-        if a.form or b.form != "Softmax over positions" or b.shape[-2:] != (a.pixels, 1) or (kind != "positions" and a.pixels > 1):
+        if (
+            a.form
+            or b.form != "Softmax over positions"
+            or b.shape[-2:] != (a.pixels, 1)
+            or (kind != "positions" and a.pixels > 1)
+        ):
             raise Unsupported("of two maps")
         return picked(g.softmax_pool(a.node, b.node), channel[..., None])
     kind, pixel = a.along([-1])
@@ -91,7 +108,9 @@ def layer_norm(g: Builder, given: Attributes, x: Map, gamma: Any, beta: Any = No
     if not x.whole or x.along(range(given.get("axis", -1) % len(x.shape), len(x.shape)))[0] != "channels":
         raise Unsupported("over more than the channels")
     gamma, beta = (per_channel(x, _constant(values)) for values in (gamma, np.zeros(1) if beta is None else beta))
-    return replace(x, node=g.add_node(None, ops.LayerNorm(gamma, beta, given.get("epsilon", 1e-5)), [x.node], x.node.shape))
+    return replace(
+        x, node=g.add_node(None, ops.LayerNorm(gamma, beta, given.get("epsilon", 1e-5)), [x.node], x.node.shape)
+    )
 
 
 def max_pool(g: Builder, given: Attributes, x: Map) -> Map:
@@ -103,7 +122,14 @@ def max_pool(g: Builder, given: Attributes, x: Map) -> Map:
 
 def average_pool(g: Builder, given: Attributes, x: Map) -> Map:
     node, window = _unpadded(g, x), _window(given, given["kernel_shape"], x)
-    if window != _window({"strides": [window.stride] * 2, "pads": given.get("pads", [0] * 4) if given.get("count_include_pad") else [0] * 4}, given["kernel_shape"], x):
+    if window != _window(
+        {
+            "strides": [window.stride] * 2,
+            "pads": given.get("pads", [0] * 4) if given.get("count_include_pad") else [0] * 4,
+        },
+        given["kernel_shape"],
+        x,
+    ):
         raise Unsupported("that leaves its padding out of the mean")
     weight = np.full((node.channels, 1, window.height, window.width), 1 / window.height / window.width)
     return Map(g.convolve(node, None, weight, None, window, node.channels))
@@ -111,8 +137,16 @@ def average_pool(g: Builder, given: Attributes, x: Map) -> Map:
 
 def pad(g: Builder, given: Attributes, x: Map, pads: Any = None, value: Any = None, axes: Any = None) -> Map:
     sides = np.zeros((2, 4), int)
-    sides[:, slice(None) if axes is None else _constant(axes)] = np.reshape(given["pads"] if pads is None else _constant(pads), (2, -1))
-    if given.get("mode", "constant") != "constant" or given.get("value") or value or sides[:, :2].any() or sides.min() < 0:
+    sides[:, slice(None) if axes is None else _constant(axes)] = np.reshape(
+        given["pads"] if pads is None else _constant(pads), (2, -1)
+    )
+    if (
+        given.get("mode", "constant") != "constant"
+        or given.get("value")
+        or value
+        or sides[:, :2].any()
+        or sides.min() < 0
+    ):
         raise Unsupported("with anything but zeros round the map")
     return Map(node_of(g, x), None, "Pad", sides[:, 2:].ravel().tolist()) if sides.any() else x
 
@@ -122,16 +156,32 @@ def resize(g: Builder, given: Attributes, x: Map, *inputs: Any) -> Map:
     wanted = np.array(last[0] if last else given["scales"])
     factors = wanted[-2:] / node.size if wanted.dtype.kind == "i" else wanted[-2:]
     rule = given.get("coordinate_transformation_mode", "half_pixel"), given.get("nearest_mode", "round_prefer_floor")
-    repeats = len(inputs) < 2 or rule == ("asymmetric", "floor") or ("half_pixel" in rule[0] and "round" in rule[1] and "tf" not in rule[0])
-    plain = given.get("axes", [2, 3]) == [2, 3] and wanted[1:-2].tolist() in ([], [node.channels if wanted.dtype.kind == "i" else 1])
-    if given.get("mode", "nearest") != "nearest" or not repeats or not plain or factors[0] != factors[1] or factors[0] % 1:
+    repeats = (
+        len(inputs) < 2
+        or rule == ("asymmetric", "floor")
+        or ("half_pixel" in rule[0] and "round" in rule[1] and "tf" not in rule[0])
+    )
+    plain = given.get("axes", [2, 3]) == [2, 3] and wanted[1:-2].tolist() in (
+        [],
+        [node.channels if wanted.dtype.kind == "i" else 1],
+    )
+    if (
+        given.get("mode", "nearest") != "nearest"
+        or not repeats
+        or not plain
+        or factors[0] != factors[1]
+        or factors[0] % 1
+    ):
         raise Unsupported("other than nearest by one whole factor")
     return Map(g.upsample(node, int(factors[0])))
 
 
 def concat(g: Builder, given: Attributes, *parts: Any) -> Map:
     first, axis = parts[0], given["axis"]
-    if all(isinstance(part, Map) and part.node is first.node and not part.form and part.pixels > math.prod(part.shape[2:]) for part in parts):
+    if all(
+        isinstance(part, Map) and part.node is first.node and not part.form and part.pixels > math.prod(part.shape[2:])
+        for part in parts
+    ):
         return Map(first.node, lambda values: np.concatenate([part.seen(values) for part in parts], axis))  # Focus
     if not isinstance(first, Map) or len(first.shape) != 4 or axis % 4 != 1:
         raise Unsupported("along another axis than the channels")

@@ -20,9 +20,31 @@ from minidet.onnx_import.layers import ACTIVATION_LAYERS, LAYERS
 from minidet.onnx_import.values import Map, Unsupported, node_of
 
 LOWERED = LAYERS | ARITHMETIC
-LAYOUT = {"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "DepthToSpace", "SpaceToDepth", "Expand"}
+LAYOUT = {
+    "Reshape",
+    "Transpose",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Split",
+    "Gather",
+    "DepthToSpace",
+    "SpaceToDepth",
+    "Expand",
+}
 UNCHANGED = {"Identity", "Dropout", "Cast", "CastLike"}
-HEAVY = {"Conv", "MatMul", "Gemm", "MaxPool", "AveragePool", "Resize", "Upsample", "BatchNormalization", "LayerNormalization"}
+HEAVY = {
+    "Conv",
+    "MatMul",
+    "Gemm",
+    "MaxPool",
+    "AveragePool",
+    "Resize",
+    "Upsample",
+    "BatchNormalization",
+    "LayerNormalization",
+}
 # What the onnx package may compute for us: constants, and the decoding after the last layer.
 EVALUATED = LAYOUT | UNCHANGED | set(ACTIVATION_LAYERS) | {
     "Constant", "ConstantOfShape", "Shape", "Size", "Range", "Tile", "Concat", "Add", "Sub", "Mul", "Div", "Mod", "Pow", "Neg",
@@ -47,15 +69,21 @@ def widened(values: Any) -> Array:
 
 def _evaluator(node: Any, opset: int, batch: int) -> Callable[..., list[Array]]:
     """The operator as a function of arrays. A shape that names the batch size is read as being for one image."""
-    inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (node.input, node.output))
+    inputs, outputs = (
+        [onnx.ValueInfoProto(name=name) for name in names if name] for names in (node.input, node.output)
+    )
     run = ReferenceEvaluator(onnx.helper.make_graph([node], "", inputs, outputs), opsets={"": opset}).run
 
     def evaluate(*inputs: Any) -> list[Array]:
         arrays = list(inputs)
-        if node.op_type == "Reshape" and arrays[0].shape[:1] == (1,) and batch in arrays[1][:1]:
+        if node.op_type in ("Reshape", "Expand") and arrays[0].shape[:1] == (1,) and batch in arrays[1][:1]:
             arrays[1] = np.array([1, *arrays[1][1:]])
         sides = {"ConstantOfShape": arrays[:1], "Expand": arrays[1:], "Tile": arrays[1:]}.get(node.op_type, [])
-        count = (arrays[1] - arrays[0]) / arrays[2] if node.op_type == "Range" else math.prod(int(n) for a in sides for n in a)
+        count = (
+            (arrays[1] - arrays[0]) / arrays[2]
+            if node.op_type == "Range"
+            else math.prod(int(n) for a in sides for n in a)
+        )
         if count * (arrays[0].size if node.op_type == "Tile" else 1) > MOST_VALUES:
             raise MinidetError(f"it makes a constant of more than {MOST_VALUES:,} values")
         results: Any = run(None, {name: array for name, array in zip(node.input, arrays, strict=True) if name})
@@ -113,7 +141,12 @@ class Lowering:
             return self._evaluator(node)(*map(_sample, inputs))
         if kind in UNCHANGED and given.get("to", 1) in (1, 10, 11, 16):  # one of the floating-point types
             return [first] if isinstance(first, Map) else self._defer(node, inputs)
-        if kind in LAYOUT and isinstance(first, Map) and first.form != "Pad" and not any(isinstance(v, Map | Late) for v in inputs[1:]):
+        if (
+            kind in LAYOUT
+            and isinstance(first, Map)
+            and first.form != "Pad"
+            and not any(isinstance(v, Map | Late) for v in inputs[1:])
+        ):
             evaluate = self._evaluator(node)
             return [first.then(partial(_output, evaluate, inputs[1:], index)) for index in range(len(node.output))]
         # After the last layer, only what costs nothing is lowered: an activation, and the joining of YOLOX's branches.
@@ -168,7 +201,9 @@ class Lowering:
 def _sample(value: Any) -> Any:
     if not isinstance(value, Map):
         return value.sample if isinstance(value, Late) else value
-    grown = np.add(value.shape, [0, 0, *np.reshape(value.detail, (2, 2)).sum(0)]) if value.form == "Pad" else value.shape
+    grown = (
+        np.add(value.shape, [0, 0, *np.reshape(value.detail, (2, 2)).sum(0)]) if value.form == "Pad" else value.shape
+    )
     return np.broadcast_to(np.float32(0), tuple(grown))
 
 

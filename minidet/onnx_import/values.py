@@ -64,9 +64,17 @@ class Map:
         """Whether these axes run over all "positions" of a channel or all "channels" of a pixel, and over which."""
         rows = np.moveaxis(self.index, axes, range(-len(axes), 0))
         channel, pixel = np.divmod(rows.reshape(*rows.shape[: -len(axes)], -1), self.pixels)
-        if channel.shape[-1] == self.node.channels and (channel == np.arange(self.node.channels)).all() and (pixel == pixel[..., :1]).all():
+        if (
+            channel.shape[-1] == self.node.channels
+            and (channel == np.arange(self.node.channels)).all()
+            and (pixel == pixel[..., :1]).all()
+        ):
             return "channels", pixel[..., 0]
-        if pixel.shape[-1] == self.pixels and (pixel == np.arange(self.pixels)).all() and (channel == channel[..., :1]).all():
+        if (
+            pixel.shape[-1] == self.pixels
+            and (pixel == np.arange(self.pixels)).all()
+            and (channel == channel[..., :1]).all()
+        ):
             return "positions", channel[..., 0]
         raise Unsupported("along an axis that is neither the channels nor all positions")
 
@@ -80,7 +88,9 @@ def node_of(g: Builder, value: Any) -> Node:
     if not isinstance(value, Map):
         raise Unsupported("with a constant in place of a map")
     if value.form == "mean":
-        return g.convolve(value.detail, None, np.full((1, value.detail.channels, 1, 1), 1 / value.detail.channels), None, Window())
+        return g.convolve(
+            value.detail, None, np.full((1, value.detail.channels, 1, 1), 1 / value.detail.channels), None, Window()
+        )
     if value.form:
         raise Unsupported(f"after {value.form}")
     x = value.node

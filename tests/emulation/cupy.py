@@ -58,23 +58,46 @@ def _library(code, options):
         for name in re.findall(r"^KERNEL (?:__launch_bounds__\(.+?\) )?(\w+)", code, re.MULTILINE)
     ]
     path = Path(_folder.name, f"{abs(hash((code, options)))}.so")
-    flags = ["-O2", "-march=native", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
+    flags = [
+        "-O2",
+        "-march=native",
+        "-shared",
+        "-fPIC",
+        "-U_FORTIFY_SOURCE",
+        "-fcf-protection=none",
+        "-fno-gnu-unique",
+        "-Wl,-Bsymbolic",
+    ]
     checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
     header = ["-include", Path(__file__).with_name("cuda_on_host.h")]
-    subprocess.run(["g++", *flags, *checks, *options, *header, "-xc++", "-", "-o", path], input="\n".join([code, *entries]), text=True, check=True)
+    subprocess.run(
+        ["g++", *flags, *checks, *options, *header, "-xc++", "-", "-o", path],
+        input="\n".join([code, *entries]),
+        text=True,
+        check=True,
+    )
     return ctypes.CDLL(str(path))
 
 
 def _launch(function, grid, block, arguments):
     assert min(grid) > 0 and max([0, *grid[1:]]) < 65536
-    assert all(isinstance(value, ndarray) or (isinstance(value, np.ndarray | np.generic) and value.size == 1) for value in arguments)
-    values = [np.array(value.data.ptr, np.uint64) if isinstance(value, ndarray) else np.array(value) for value in arguments]
+    assert all(
+        isinstance(value, ndarray) or (isinstance(value, np.ndarray | np.generic) and value.size == 1)
+        for value in arguments
+    )
+    values = [
+        np.array(value.data.ptr, np.uint64) if isinstance(value, ndarray) else np.array(value) for value in arguments
+    ]
 
     def work():
-        shape = np.array([*[*grid, 1, 1][:3], *block, state.backwards, len(values), *(value.nbytes for value in values)], np.uint32)
+        shape = np.array(
+            [*[*grid, 1, 1][:3], *block, state.backwards, len(values), *(value.nbytes for value in values)], np.uint32
+        )
         addresses = np.array([value.ctypes.data for value in values], np.uint64)
         status = function(addresses.ctypes, shape.ctypes)
-        assert not status, f"{function.__name__}: " + ("the arguments do not fit" if status == 1 else "threads wait for ever")
+        assert not status, f"{function.__name__}: " + (
+            "the arguments do not fit" if status == 1 else "threads wait for ever"
+        )
 
     _enqueue(work)
 
