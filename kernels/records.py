@@ -151,6 +151,14 @@ class Taps(NamedTuple):
     weights: Array  # (n, taps) float32
 
 
+class Rounding(IntEnum):
+    """A network notices even a fraction of a grey level, so each library's own rounding is kept."""
+
+    NONE = 0
+    PILLOW = 1  # to whole levels after each pass
+    OPENCV = 2  # down to 1/128 after the first pass, each term of the second down to 1/4, then to whole levels
+
+
 @dataclass(frozen=True, eq=False)
 class Placement:
     """How a BGR or grey picture of one size becomes the network's input: resize, pad, then level * gain + offset."""
@@ -160,7 +168,7 @@ class Placement:
     left: int
     top: int
     pad: float  # a grey level
-    rounded: bool  # whether the resize gives whole grey levels
+    rounding: Rounding
     rgb: bool
     gain: tuple[float, float, float]
     offset: tuple[float, float, float]

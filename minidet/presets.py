@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from minidet.kernels.records import Array, Placement, Taps
+from minidet.kernels.records import Array, Placement, Rounding, Taps
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -23,8 +23,9 @@ def aligned_linear(source: int, target: int) -> Taps:
 
 
 def linear(source: int, target: int) -> Taps:
-    """OpenCV: the pictures' edges coincide, and shrinking does not average."""
-    return _between((np.arange(target) + 0.5) * source / target - 0.5, source)
+    """OpenCV: the pictures' edges coincide, shrinking does not average, and weights have 11 bits."""
+    starts, weights = _between(((np.arange(target) + 0.5) * source / target - 0.5).astype(np.float32), source)
+    return Taps(starts, np.round(weights * 2048) / 2048)
 
 
 def nearest(source: int, target: int) -> Taps:
@@ -99,9 +100,8 @@ def fit(name: str, picture: tuple[int, int], canvas: tuple[int, int]) -> Fit:
             (side - size * ratio) / 2 * preset.centred for side, size in zip(canvas[::-1], picture[::-1], strict=True)
         ]
     gain, offset = (tuple(numbers) for numbers in preset.normalisation())
-    placement = Placement(
-        across, down, left, top, preset.pad, preset.resize is not aligned_linear, preset.rgb, gain, offset
-    )
+    rounding = {linear: Rounding.OPENCV, bicubic: Rounding.PILLOW}.get(preset.resize, Rounding.NONE)
+    placement = Placement(across, down, left, top, preset.pad, rounding, preset.rgb, gain, offset)
     return Fit(placement, np.array(origin * 2, np.float32), np.array(scale * 2, np.float32))
 
 

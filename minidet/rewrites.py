@@ -1,6 +1,6 @@
 """Changes that leave a graph's result alone and make it cheaper. A fused node keeps the name of its last part."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -122,8 +122,8 @@ REWRITES: tuple[Callable[[Node, Earlier], Node], ...] = (
 )  # fmt: skip
 
 
-def rewrite(graph: Graph) -> Graph:
-    for rule in REWRITES:
+def rewrite(graph: Graph, rules: Sequence[Callable[[Node, Earlier], Node]] = REWRITES) -> Graph:
+    for rule in rules:
         earlier = Earlier(graph)
         for node in graph.nodes.values():
             earlier.nodes[node.name] = rule(node, earlier)

@@ -35,7 +35,7 @@ def test_detections(name, data):
 def test_every_cfg_builds_and_the_stock_ones_equal_the_built_in_models(data):
     for path in (data / "cfg").glob("*.cfg"):
         model = _architecture(path)
-        assert model.class_count() in (20, 80)
+        assert model.class_count() in (2, 20, 80)
         if path.stem in ("yolov3", "yolov3-tiny", "yolov4", "yolov4-tiny"):
             assert list(model.shapes().values()) == list(_architecture(path.stem).shapes().values())
 

@@ -33,7 +33,7 @@ def test_cpu_resizing_matches_each_code_base(shape):
         return placed(picture, preset, "cpu")[0].transpose(1, 2, 0)
 
     opencv = np.pad(cv2.resize(picture, (48, 32)), [(0, 0), (0, 16), (0, 0)], constant_values=114)
-    assert np.abs(ours("yolox") - opencv).max() <= 1
+    assert np.abs(ours("yolox") - opencv).max() <= 1 and (ours("yolox") != opencv)[1:-1].mean() < 1e-3
     assert np.abs(255 * ours("ultralytics") - np.roll(opencv, 8, 1)[..., ::-1]).max() <= 1.001
     pillow = np.asarray(Image.fromarray(picture[..., ::-1]).resize((64, 32), Image.BICUBIC))
     assert np.abs(255 * ours("pil_stretch") - pillow).max() <= 1.001

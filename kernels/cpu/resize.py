@@ -4,9 +4,20 @@ import numpy as np
 
 from minidet.kernels.cpu.compiler import Bytes, Floats, Function, Ints, kernel
 from minidet.kernels.cpu.isa import LANES
-from minidet.kernels.cpu.simd import load, maximum, minimum, rounded, splat, store, sum_lanes
+from minidet.kernels.cpu.llvm import Value, unrolled
+from minidet.kernels.cpu.simd import load, maximum, minimum, floor, splat, store, sum_lanes
 from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
-from minidet.kernels.records import Placement, View
+from minidet.kernels.records import Placement, Rounding, View
+
+
+@unrolled
+def _whole(level: Value) -> Value:
+    return minimum(255, maximum(0, floor(level + 0.5)))
+
+
+@unrolled
+def _truncated(level: Value, steps: int) -> Value:
+    return floor(level * steps) * (1 / steps)
 
 
 @kernel
@@ -15,7 +26,7 @@ def resize_across(grey: int) -> Function:
 
     def run(
         picture: Bytes, row_bytes: int, length: int, rows: Ints, count: int, starts: Ints, weights: Floats, taps: int,
-        red: int, whole_levels: int, line: Floats, y: Floats, width: int,
+        red: int, rounding: int, line: Floats, y: Floats, width: int,
     ) -> None:  # fmt: skip
         for index in range(length, length + taps):  # read with a weight of 0, so it must not hold a NaN
             line[index] = 0
@@ -37,9 +48,9 @@ def resize_across(grey: int) -> Function:
                         pixel += 3
                         b, g, r = b + pixel[0] * w[tap], g + pixel[1] * w[tap], r + pixel[2] * w[tap]
                     target[2 - red], target[1], target[red] = b, g, r
-            if whole_levels:
-                for index in range(0, 3 * width, LANES):
-                    store(y + index, minimum(255, maximum(0, rounded(load(y + index)))))
+            for index in range(0, 3 * width if rounding else 0, LANES):
+                level = load(y + index)
+                store(y + index, _whole(level) if rounding == Rounding.PILLOW else _truncated(level, 128))
             y += 3 * width
 
     return run
@@ -51,16 +62,17 @@ def resize_down() -> Function:
 
     def run(
         x: Floats, length: int, starts: Ints, weights: Floats, taps: int, count: int,
-        whole_levels: int, gains: Floats, offsets: Floats, y: Floats, y_row: int,
+        rounding: int, gains: Floats, offsets: Floats, y: Floats, y_row: int,
     ) -> None:  # fmt: skip
         for row in range(count):
             source, w = x + starts[row] * length, weights + row * taps
             for index in range(0, length, LANES):
                 level = splat(0)
                 for tap in range(taps):
-                    level = level + load(source + (tap * length + index)) * w[tap]
-                if whole_levels:
-                    level = minimum(255, maximum(0, rounded(level)))
+                    term = load(source + (tap * length + index)) * w[tap]
+                    level = level + (_truncated(term, 4) if rounding == Rounding.OPENCV else term)
+                if rounding:
+                    level = _whole(level)
                 store(y + (row * y_row + index), level * load(gains + index) + load(offsets + index), length - index)
 
     return run
@@ -87,8 +99,8 @@ def place(
         target = (gains, offsets, y.at(how.top + first, 3 * how.left), 3 * y.width)
         phase.append(
             [
-                (*source, *across, 0 if how.rgb else 2, how.rounded and taps > 2, SCRATCH, between, width),
-                (resize_down(), between, 3 * width, *down, taps, last - first, how.rounded, *target),
+                (*source, *across, 0 if how.rgb else 2, how.rounding, SCRATCH, between, width),
+                (resize_down(), between, 3 * width, *down, taps, last - first, how.rounding, *target),
             ]
         )
     # The padding is a sum of no rows, with its own level as the offset.

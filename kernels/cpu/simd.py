@@ -41,8 +41,8 @@ def minimum(a: Any, b: Value) -> Value:
 
 
 @unrolled
-def rounded(x: Value) -> Value:
-    return llvm.intrinsic(f"llvm.rint.v{LANES}f32", FLOATS, x)
+def floor(x: Value) -> Value:
+    return llvm.intrinsic(f"llvm.floor.v{LANES}f32", FLOATS, x)
 
 
 @unrolled

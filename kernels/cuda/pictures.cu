@@ -4,22 +4,23 @@
 // One axis of a resize: output i is the sum over `count` taps of weights[i][tap] * source[starts[i] + tap].
 struct Taps { const int* starts; const float* weights; int count, outputs; };
 
-__device__ inline float whole_level(float level) { return fminf(fmaxf(rintf(level), 0), 255); }
+enum Rounding { NONE, PILLOW, OPENCV };
+__device__ inline float whole_level(float level) { return fminf(fmaxf(floorf(level + 0.5f), 0), 255); }
 
 // picture (y.height, width, y.channels) to y.
-KERNEL resize_across(View y, int images, const unsigned char* picture, int width, Taps taps, int rounded) {
+KERNEL resize_across(View y, int images, const unsigned char* picture, int width, Taps taps, int rounding) {
     Place at(y);
     if (at.image >= images) return;
     const unsigned char* source = picture + ((Index)at.row * width + taps.starts[at.column]) * y.channels + at.channel;
     const float* weights = taps.weights + at.column * taps.count;
     float level = 0;
     for (int tap = 0; tap < taps.count; tap++) level += source[tap * y.channels] * weights[tap];
-    at.of(y) = rounded ? whole_level(level) : level;
+    at.of(y) = rounding == PILLOW ? whole_level(level) : rounding == OPENCV ? floorf(level * 128) / 128 : level;
 }
 
 // Also pads and normalises. numbers holds the three gains, then the three offsets.
 KERNEL resize_down(
-    View y, int images, View x, Taps taps, int top, int left, float pad, int rounded, int rgb, const float* numbers
+    View y, int images, View x, Taps taps, int top, int left, float pad, int rounding, int rgb, const float* numbers
 ) {
     Place at(y);
     if (at.image >= images) return;
@@ -27,9 +28,11 @@ KERNEL resize_down(
     float level = pad;
     if (row >= 0 && row < taps.outputs && column >= 0 && column < x.width) {
         level = 0;
-        for (int tap = 0; tap < taps.count; tap++)
-            level += x.at(0, taps.starts[row] + tap, column, channel) * taps.weights[row * taps.count + tap];
-        if (rounded) level = whole_level(level);
+        for (int tap = 0; tap < taps.count; tap++) {
+            float term = x.at(0, taps.starts[row] + tap, column, channel) * taps.weights[row * taps.count + tap];
+            level += rounding == OPENCV ? floorf(term * 4) / 4 : term;
+        }
+        if (rounding) level = whole_level(level);
     }
     at.of(y) = level * numbers[at.channel] + numbers[3 + at.channel];
 }

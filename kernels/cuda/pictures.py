@@ -29,12 +29,10 @@ class Resizer:
             return record("2Q2i", *(table.data.ptr for table in self._held[-2:]), *axis.weights.shape[::-1])
 
         down = uploaded(Taps(np.searchsorted(rows, how.down.starts), how.down.weights))
-        finish = (how.top, how.left, float(how.pad), how.rounded, how.rgb, lane.upload([*how.gain, *how.offset]))
+        finish = (how.top, how.left, float(how.pad), how.rounding, how.rgb, lane.upload([*how.gain, *how.offset]))
         self.launches = [
             lane.copy_in(pixels, self._staging),
-            lane.gpu.over(
-                "pictures.resize_across", between, 1, pixels, shape[1], uploaded(how.across), how.rounded and taps > 2
-            ),
+            lane.gpu.over("pictures.resize_across", between, 1, pixels, shape[1], uploaded(how.across), how.rounding),
             lane.gpu.over("pictures.resize_down", y, 1, between, down, *finish),
         ]
 

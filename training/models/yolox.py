@@ -90,6 +90,11 @@ class Yolox(Detector):
             self.bu_conv2, self.C3_n3 = Conv(SILU, c, c, 3, 2), Csp(2 * c, 2 * c, n)
             self.bu_conv1, self.C3_n4 = Conv(SILU, 2 * c, 2 * c, 3, 2), Csp(4 * c, 4 * c, n)
 
+    def forward(self, x: Tensor) -> list[Tensor]:
+        c3 = self.dark3(self.dark2(self.stem(x)))
+        c4 = self.dark4(c3)
+        return list(self.head(self.neck(c3, c4, self.dark5(c4))))
+
     def neck(self, c3: Tensor, c4: Tensor, c5: Tensor) -> list[Tensor]:
         l5 = self.lateral_conv0(c5)
         l4 = self.reduce_conv1(self.C3_p4(cat(up(l5), c4)))
