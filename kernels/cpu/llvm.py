@@ -182,11 +182,11 @@ def to_bfloat16_pairs(low: Value, high: Value) -> Value:
 
 
 def atomic_add(pointer: Value, amount: Any) -> Value:
-    return emit("atomic_rmw", "add", pointer, lift(amount, INT64), "acq_rel")
+    return emit("atomic_rmw", "add", pointer, lift(amount, INT64), "seq_cst")
 
 
 def atomic_read(pointer: Value) -> Value:
-    return emit("load_atomic", pointer, "acquire", 8)
+    return emit("load_atomic", pointer, "seq_cst", 8)
 
 
 def call_address(address: Value, arguments: list[Value]) -> None:
