@@ -75,16 +75,17 @@ class View(NamedTuple):
     width: int
     channels: int
     step: int
+    ring: int = 2**40  # rows in memory; a CPU chain keeps only the latest few of a map, and row r lies at r % ring
 
     @property
     def pixels(self) -> int:
         return self.height * self.width
 
     def at(self, row: int, channel: int = 0) -> int:
-        return self.address + 4 * (row * self.width * self.step + channel)
+        return self.address + 4 * (row % self.ring * self.width * self.step + channel)
 
     def part(self, first: int, channels: int) -> "View":
-        return View(self.address + 4 * first, self.height, self.width, channels, self.step)
+        return self._replace(address=self.address + 4 * first, channels=channels)
 
 
 NO_VIEW = View(0, 0, 0, 0, 0)

@@ -85,6 +85,19 @@ def fold_focus(node: Node, earlier: Earlier) -> Node:
     return replace(node, op=Conv(replace(filters, weight=weight, window=window)), inputs=(x.name, *node.inputs[1:]))
 
 
+def unfold_stem(node: Node, earlier: Earlier) -> Node:
+    """The reverse, for a 6x6 first layer on the CPU: three channels would leave Winograd's vectors mostly empty."""
+    if not isinstance(node.op, Conv) or node.op.filters.window != Window.square(6, 2, 2, 2):
+        return node
+    filters, x = node.op.filters, earlier.nodes[node.inputs[0]]
+    if filters.groups > 1 or x.channels > 4 or x.size[0] % 2 or x.size[1] % 2:
+        return node
+    sources = np.array([[[*np.ndindex(2, 2, x.channels)]]])
+    cells = earlier.nodes[f"{node.name}/cells"] = Node(f"{node.name}/cells", Rearrange(sources, 2), (x.name,), (4 * x.channels, *node.size))
+    weight = np.concatenate([filters.weight[:, :, row::2, column::2] for row, column in np.ndindex(2, 2)], 1)
+    return replace(node, op=Conv(replace(filters, weight=weight, window=Window.square(3, 1, 1, 1))), inputs=(cells.name, *node.inputs[1:]))
+
+
 def same_size_pool(node: Node) -> int:
     """The side of a max pool that keeps the map's size, or 0."""
     side = node.op.window.height if isinstance(node.op, MaxPool) else 0

@@ -1,5 +1,7 @@
 """Picks a convolution's algorithm by estimated cycles. Nothing is timed, so every run gives the same numbers."""
 
+from math import inf
+
 from minidet.kernels.cpu.depthwise import Depthwise
 from minidet.kernels.cpu.direct import Direct
 from minidet.kernels.cpu.isa import HAS_BFLOAT16, LANES
@@ -8,9 +10,11 @@ from minidet.kernels.cpu.winograd import Tiling, Winograd
 from minidet.kernels.cpu.workspace import Workspace, ceil_div, round_up
 from minidet.kernels.records import Filters
 
-TILINGS = (Tiling(4, 3), Tiling(3, 3), Tiling(2, 3), Tiling(5, 2), Tiling(4, 2), Tiling(3, 4))
-STREAM_BYTES_PER_CYCLE = 6  # at which a core reads weights that are not in its cache
-TRANSFORM_CYCLES = 4  # to transform one vector at one point, on the way in or out
+import os
+TILINGS = [Tiling(size + 1 - taps, taps) for size in range(3, 1 + int(os.environ.get("K5", 8))) for taps in (2, 3, 4) if size > taps]
+DEEPEST = {7: 2048, 8: 128}  # channels, in all parts, up to which these larger tiles keep well within the fp32 bound
+STREAM_BYTES_PER_CYCLE = float(os.environ.get("K6", 5))  # at which a core reads weights that are not in its cache
+TRANSFORM_CYCLES = float(os.environ.get("K7", 0.9))  # for one vector at one point, per point along the tile's side
 
 
 def prepare_convolution(workspace: Workspace, filters: Filters, height: int, width: int, precision: str) -> Layer:
@@ -25,13 +29,14 @@ def prepare_convolution(workspace: Workspace, filters: Filters, height: int, wid
         return depth * columns * max(round_up(rows, 2) / 2, 4 * LANES / STREAM_BYTES_PER_CYCLE)
 
     def winograd_cycles(tiling: Tiling) -> float:
-        tiles = ceil_div(height, tiling.outputs) * ceil_div(width, tiling.outputs)
-        parts = len(tiling.offsets(tall, filters.window.stride)) * len(tiling.offsets(wide, filters.window.stride))
-        transforms = TRANSFORM_CYCLES * tiles * (parts * ceil_div(channels, LANES) + columns)
-        return tiling.size**2 * (product_cycles(tiles, parts * channels) + transforms)
+        tiles, parts = ceil_div(height, tiling.outputs) * ceil_div(width, tiling.outputs), len(tiling.parts(filters.window))
+        if parts * channels > DEEPEST.get(tiling.size, inf):
+            return inf
+        transforms = TRANSFORM_CYCLES * tiling.size**3 * tiles * (parts * ceil_div(channels, LANES) + columns)
+        return tiling.products(filters.window) * product_cycles(tiles, channels) + transforms
 
-    if precision != "strict" and filters.groups == 1:
+    if precision != "strict" and filters.groups == 1 and tall * wide > 1:
         best = min(TILINGS, key=winograd_cycles)
-        if winograd_cycles(best) < 0.9 * product_cycles(height * width, tall * wide * channels // (1 + bfloat16)):
+        if winograd_cycles(best) < float(os.environ.get("K8", 1)) * product_cycles(height * width, tall * wide * channels // (1 + bfloat16)):
             return Winograd(workspace, filters, best)
     return Direct(workspace, filters, bfloat16)

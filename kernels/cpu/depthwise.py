@@ -8,7 +8,7 @@ from minidet.kernels.cpu.compiler import Floats, Function, kernel
 from minidet.kernels.cpu.epilogue import finish
 from minidet.kernels.cpu.isa import ISA, LANES
 from minidet.kernels.cpu.layer import Layer, normal_weights
-from minidet.kernels.cpu.llvm import branch, unrolled
+from minidet.kernels.cpu.llvm import branch, unrolled, walk
 from minidet.kernels.cpu.simd import Tile, filled, load, load_or_zero, within
 from minidet.kernels.cpu.workspace import Job, Workspace, ceil_div, round_up
 from minidet.kernels.records import Filters, View
@@ -23,8 +23,7 @@ def _add_row(sums: Tile, x: Any, step: Any, column: Any, width: Any, weights: An
 
     def slide(guarded: bool) -> Tile:
         row, totals = [load(weights + tap * LANES) for tap in range(taps)], [total for (total,) in sums]
-        for offset in range(reach):
-            address = x + offset * step
+        for offset, address in zip(range(reach), walk(x, step), strict=False):
             value = load_or_zero(address, within(column + offset, width)) if guarded else load(address)
             for output in range(len(totals)):
                 if 0 <= offset - output * stride < taps:
@@ -39,17 +38,21 @@ def depthwise(taps: int, stride: int, curve: int) -> Function:
     """weights (channels / LANES, 1 + tall * taps, LANES): each vector of channels has its bias, then its window."""
 
     def run(
-        x: Floats, x_step: int, height: int, width: int, channels: int, weights: Floats, tall: int, top: int, left: int,
-        limits: Floats, residual: Floats, residual_step: int, y: Floats, y_step: int, y_width: int, first: int, last: int,
+        x: Floats, height: int, width: int, channels: int, x_step: int, ring: int, weights: Floats, tall: int, top: int,
+        left: int, limits: Floats, residual: Floats, residual_step: int, y: Floats, y_step: int, y_width: int,
+        first: int, last: int,
     ) -> None:  # fmt: skip
         for row in range(first, last):
             above = row * stride - top
+            upper, lower = max(0, -above), min(tall, height - above)
+            held = (above + upper) % ring - upper
             for output in range(0, y_width, SPAN):
                 column, pixel, w = output * stride - left, row * y_width + output, weights
                 for c in range(0, channels, LANES):
                     sums = filled(load(w), SPAN, 1)
-                    for i in range(max(0, -above), min(tall, height - above)):
-                        source = x + (((above + i) * width + column) * x_step + c)
+                    for i in range(upper, lower):
+                        line = held + i if held + i < ring else held + i - ring
+                        source = x + ((line * width + column) * x_step + c)
                         sums = _add_row(sums, source, x_step, column, width, w + (1 + i * taps) * LANES, taps, stride)
                     skip, target = residual + (pixel * residual_step + c), y + (pixel * y_step + c)
                     finish(sums, curve, limits, skip, residual_step, target, y_step, y_width - output, channels - c)
@@ -72,13 +75,7 @@ class Depthwise(Layer):
     def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         window = self.window
         code = depthwise(window.width, window.stride, self.activation.curve)
-        source = (
-            x.address,
-            x.step,
-            x.height,
-            x.width,
-            x.channels,
-            self.weights,
+        source = (*x, self.weights,
             window.height,
             window.top,
             window.left,

@@ -1,15 +1,24 @@
 """Direct convolution of any size, stride and groups, as matrix products over a zero-padded band of rows."""
 
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from minidet.kernels.cpu.isa import LANES
 from minidet.kernels.cpu.layer import CACHE_BYTES, Layer, normal_weights
-from minidet.kernels.cpu.matmul import PANEL, Panel, multiply, pack_panel
+from minidet.kernels.cpu.matmul import PANEL, Block, multiply, pack_blocks
 from minidet.kernels.cpu.movement import pad
 from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut
 from minidet.kernels.records import NO_VIEW, Filters, View, Window
+
+
+class Panel(NamedTuple):
+    """As many filters as one register tile holds."""
+
+    first: int
+    filters: int
+    blocks: list[Block]
 
 
 class Direct(Layer):
@@ -26,7 +35,7 @@ class Direct(Layer):
             for first in range(group, group + self.per_group, PANEL):
                 weights = normal_weights(filters, first, min(first + PANEL, group + self.per_group))
                 rows = weights.reshape(1, height, width * self.channels, -1)
-                self.panels.append(pack_panel(workspace, first, rows, bfloat16))
+                self.panels.append(Panel(first, rows.shape[3], pack_blocks(workspace, rows, bfloat16)))
 
     def phases(self, x: View, y: View, residual: View) -> list[Phase]:
         threads = self.workspace.threads
@@ -63,11 +72,10 @@ class Direct(Layer):
             address, step = scratch, x.channels // 2 if self.bfloat16 else x.channels
             row_step = (window.left + x.width + window.right) * step
             workspace.reserve(scratch, (bottom - top) * row_step)
-            source = (x.address, x.step, x.height, x.width, x.channels)
-            job.append((pad(self.bfloat16), *source, top, bottom, window.left, window.right, scratch))
+            job.append((pad(self.bfloat16), *x, top, bottom, window.left, window.right, scratch))
         starts = workspace.starts(last - first, window.stride * row_step, y.width, window.stride * step)
         for panel in panels:
-            code, target = multiply(panel.columns, self.activation.curve, self.bfloat16), y.at(first, panel.first)
+            code, target = multiply(ceil_div(panel.filters, LANES), self.activation.curve, self.bfloat16), y.at(first, panel.first)
             addend = (self.bias + 4 * panel.first, 0)
             for block in panel.blocks:
                 final = block is panel.blocks[-1]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minidet.kernels.cpu.movement import copy_rows
 from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
 from minidet.kernels.records import NO_VIEW, Array, Filters, View, Window
 
-CACHE_BYTES = 640 << 10  # the part of a core's L2 cache that a job plans to fill
+import os
+CACHE_BYTES = int(os.environ.get('K0', 640)) << 10  # the part of a core's L2 cache that a job plans to fill
 
 
 class Layer(ABC):
@@ -56,23 +56,20 @@ def _slide(layers: Sequence[Layer], maps: Sequence[View], residual: View, bands:
     for reader, writer, view in zip(layers[:0:-1], layers[-2::-1], maps[-2:0:-1], strict=True):
         read, unit = [reader.window.rows_read(*band) for band in needs[0]], writer.granule
         needs.insert(0, [(max(0, a) // unit * unit, min(view.height, round_up(b, unit))) for a, b in read])
-    buffers = [SCRATCH]
-    for view, needed in zip(maps[1:-1], needs, strict=False):
-        tallest = max(last - first for first, last in needed)
-        buffers.append(layers[0].workspace.reserve(buffers[-1], tallest * view.width * view.channels))
+    views, free = [maps[0]], SCRATCH
+    for layer, view, needed in zip(layers, maps[1:-1], needs, strict=False):
+        ring = round_up(max(last - first for first, last in needed), layer.granule)
+        views.append(view._replace(address=free, step=view.channels, ring=ring))
+        free = layer.workspace.reserve(free, ring * view.width * view.channels)
     job: Job = []
-    held = [NO_VIEW] * len(layers)
-    for index, band in enumerate(bands):
-        x = maps[0]
-        for stage, layer in enumerate(layers[:-1]):
-            (first, last), shape = needs[stage][index], maps[stage + 1]
-            # Placed so that row `first` falls on the start of the buffer.
-            y = shape._replace(address=buffers[stage] - 4 * first * shape.width * shape.channels, step=shape.channels)
-            ready = max(first, needs[stage][index - 1][1]) if index else first
-            if ready > first and y != held[stage]:
-                job.append(copy_rows(held[stage], y, first, ready))
-            if last > ready:
-                job += layer.band(x, y, NO_VIEW, ready, last, buffers[-1])
-            x = held[stage] = y
-        job += layers[-1].band(x, maps[-1], residual, *band, buffers[-1])
+    made = [0] * len(layers)
+    for band in zip(*needs, strict=True):
+        for stage, (layer, x, y, (first, last)) in enumerate(zip(layers, views, [*views[1:], maps[-1]], band, strict=True)):
+            first, made[stage] = max(first, made[stage]), last
+            while first < last:  # in pieces that do not wrap round a ring, unless the layer follows rings itself
+                rings = (y.ring, x.ring) if layer.window == Window() else (y.ring,)
+                end = min(last, *(round_up(first + 1, ring) for ring in rings))
+                straight = y._replace(address=y.at(first) - 4 * first * y.width * y.step, ring=NO_VIEW.ring)
+                job += layer.band(x, straight, residual if layer is layers[-1] else NO_VIEW, first, end, free)
+                first = end
     return job

@@ -5,7 +5,7 @@ and each operation on a `Value` leaves one instruction behind. That is how a til
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -135,8 +135,27 @@ def branch(condition: Value, then: Callable[[], Any], otherwise: Callable[[], An
     return merge(sides[0][0], sides[1][0])
 
 
-def read_vector(pointer: Value) -> Value:
-    return emit("load", pointer.viewed(FLOATS.as_pointer()), align=4)
+def walk(pointer: Value, step: Any) -> Iterator[Value]:
+    """pointer, pointer + step, and so on, one addition each.
+
+    The empty assembly hides the pattern from LLVM, which would work out dozens of addresses ahead and spill them.
+    """
+    while True:
+        pointer = emit("asm", ir.FunctionType(pointer.ir.type, [pointer.ir.type]), "", "=r,0", [pointer.ir], False)
+        pointer.ir.attributes.add("readnone")
+        yield pointer
+        pointer = pointer + step
+
+
+def _first_lanes(count: Value) -> Value:
+    return Value(WORDS(list(range(LANES)))) < emit("trunc", count, INT32)
+
+
+def read_vector(pointer: Value, lanes: Value | None = None) -> Value:
+    source = pointer.viewed(FLOATS.as_pointer())
+    if lanes is None:
+        return emit("load", source, align=4)
+    return intrinsic(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, source, lift(4, INT32), _first_lanes(lanes), lift(0, FLOATS))
 
 
 def write_vector(pointer: Value, vector: Value, lanes: Value | None = None) -> None:
@@ -145,8 +164,7 @@ def write_vector(pointer: Value, vector: Value, lanes: Value | None = None) -> N
     if lanes is None:
         emit("store", vector, target, align=4)
     else:
-        mask = Value(WORDS(list(range(LANES)))) < emit("trunc", lanes, INT32)
-        intrinsic(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, target, lift(4, INT32), mask)
+        intrinsic(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, target, lift(4, INT32), _first_lanes(lanes))
 
 
 def zeros_address() -> Value:
@@ -158,6 +176,11 @@ def sum_lanes(vector: Value) -> Value:
     total = intrinsic(f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, lift(0, FLOAT), vector)
     total.ir.fastmath.add("reassoc")
     return total
+
+
+def interleave(a: Value, b: Value, half: int) -> Value:
+    """The lower (0) or upper (1) halves of a and b, lane by lane in turn."""
+    return emit("shuffle_vector", a, b, WORDS([half * LANES // 2 + i // 2 + i % 2 * LANES for i in range(LANES)]))
 
 
 def lane_bits(mask: Value) -> Value:

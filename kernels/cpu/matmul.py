@@ -98,29 +98,16 @@ class Block(NamedTuple):
     weights: int
 
 
-class Panel(NamedTuple):
-    """As many filters as one register tile holds."""
-
-    first: int
-    filters: int
-    blocks: list[Block]
-
-    @property
-    def columns(self) -> int:
-        return ceil_div(self.filters, LANES)
-
-
-def pack_panel(workspace: Workspace, first: int, weights: Array, bfloat16: bool = False) -> Panel:
+def pack_blocks(workspace: Workspace, weights: Array, bfloat16: bool = False) -> list[Block]:
     """weights (products, runs, length, filters), laid out in the order in which `multiply` reads them."""
-    products, runs, length, filters = weights.shape
+    _, runs, length, filters = weights.shape
     if filters % LANES:
         weights = np.pad(weights, [(0, 0)] * 3 + [(0, round_up(filters, LANES) - filters)])
     if bfloat16:  # two neighbouring terms to a 32-bit word
         halves = (weights.astype(np.float32).view(np.uint32) + 0x8000) >> 16
         weights, length = (halves[:, :, ::2] | halves[:, :, 1::2] << 16).view(np.float32), length // 2
-    blocks = [
+    return [
         Block(run, last - run, offset, end - offset, workspace.keep(weights[:, run:last, offset:end]))
         for run, last in cut(runs, ceil_div(runs * length, DEEPEST))
         for offset, end in cut(length, ceil_div(length, DEEPEST), LANES)
     ]
-    return Panel(first, filters, blocks)

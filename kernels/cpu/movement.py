@@ -7,10 +7,11 @@ import numpy as np
 from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.compiler import Call, Floats, Function, Ints, kernel
 from minidet.kernels.cpu.isa import LANES
-from minidet.kernels.cpu.llvm import Value, unrolled
-from minidet.kernels.cpu.simd import load, splat, store
-from minidet.kernels.cpu.workspace import Phase, Workspace
-from minidet.kernels.records import Array, View
+from minidet.kernels.cpu.layer import Layer
+from minidet.kernels.cpu.llvm import Value, branch, unrolled
+from minidet.kernels.cpu.simd import load, minimum, splat, store, store_tile
+from minidet.kernels.cpu.workspace import Job, Phase, Workspace
+from minidet.kernels.records import Array, View, Window
 
 
 @kernel
@@ -54,7 +55,7 @@ def pad(bfloat16: int) -> Function:
     packing = 2 if bfloat16 else 1
 
     def run(
-        x: Floats, x_step: int, height: int, width: int, channels: int,
+        x: Floats, height: int, width: int, channels: int, x_step: int, ring: int,
         first: int, last: int, left: int, right: int, y: Floats,
     ) -> None:  # fmt: skip
         words = channels // packing
@@ -65,7 +66,7 @@ def pad(bfloat16: int) -> Function:
                 store(y + index, splat(0))
             if inside:
                 for pixel in range(runs):
-                    source, target = x + (row * width + pixel) * x_step, y + (left + pixel) * words
+                    source, target = x + (row % ring * width + pixel) * x_step, y + (left + pixel) * words
                     for index in range(0, length, LANES):
                         store(target + index, _load_packed(source + index * packing, bfloat16))
             y += (left + width) * words
@@ -101,20 +102,51 @@ def rearrange(workspace: Workspace, x: View, y: View, sources: Array, down: int)
     return [[(*shared, *rows)] for rows in workspace.share(y.height, y.pixels * y.channels)]
 
 
+class Focus(Layer):
+    """Each 2x2 cell's pixels, in the given order, become channels: a few plain copies for each row."""
+
+    algorithm = "focus"
+
+    def __init__(self, workspace: Workspace, channels: int, order: list[tuple[int, int]]):
+        super().__init__(workspace, Window(2, 2, 2), channels / 2)
+        self.order = order
+
+    def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
+        together = 2 if x.step == x.channels and self.order == sorted(self.order) else 1
+        return [
+            (copy(), x.at(2 * row + i, j * x.step), 2 * x.step, y.at(row, place * x.channels), y.step, 1, y.width, together * x.channels, 1)
+            for row in range(first, last)
+            for place, (i, j) in [*enumerate(self.order)][::together]
+        ]
+
+
+@unrolled
+def _transpose_block(x: Any, x_step: Any, y: Any, y_step: Any, rows: Any, columns: Any) -> None:
+    """Interleaving the upper lines with the lower, once for each bit of a lane's number, swaps lines and lanes."""
+    starts = [x + minimum(line, columns - 1) * x_step for line in range(LANES)]
+    # The user's own arrays have no slack to stray into.
+    lines = branch(rows < LANES, lambda: [load(start, rows) for start in starts], lambda: [load(start) for start in starts])
+    for _ in range(LANES.bit_length() - 1):
+        lines = [llvm.interleave(a, b, half) for a, b in zip(lines, lines[LANES // 2 :], strict=False) for half in (0, 1)]
+    store_tile(y, [[line] for line in lines], y_step, rows, columns)
+
+
 @kernel
 def transpose(fixed_columns: int) -> Function:
-    """y[row, column] = x[column, row]. With three columns fixed, LLVM turns the loop into vector shuffles."""
+    """y[row, column] = x[column, row]. With three columns fixed, LLVM turns the plain loop into vector shuffles."""
 
     def run(x: Floats, x_step: int, y: Floats, y_step: int, rows: int, columns: int) -> None:
         if fixed_columns:
             for row in range(rows):
                 for column in range(fixed_columns):
                     y[row * fixed_columns + column] = x[column * x_step + row]
-        else:
-            for first in range(0, columns, 64):  # the lines of x that a block touches stay in L1
-                for row in range(rows):
-                    for column in range(first, min(first + 64, columns)):
-                        y[row * y_step + column] = x[column * x_step + row]
+            return
+        for top in range(0, rows, 256):
+          for left in range(0, columns, 256):
+            for row in range(top, min(top + 256, rows), LANES):
+                for column in range(left, min(left + 256, columns), LANES):
+                    source, target = x + (column * x_step + row), y + (row * y_step + column)
+                    _transpose_block(source, x_step, target, y_step, rows - row, columns - column)
 
     return run
 

@@ -38,19 +38,21 @@ def max_pool(columns: int) -> Function:
     span = columns * LANES
 
     def run(
-        x: Floats, x_step: int, height: int, width: int, channels: int, tall: int, wide: int, stride: int,
-        top: int, left: int, padding: Floats, y: Floats, y_step: int, y_width: int, first: int, last: int,
+        x: Floats, height: int, width: int, channels: int, x_step: int, ring: int, tall: int, wide: int,
+        stride: int, top: int, left: int, padding: Floats, y: Floats, y_step: int, y_width: int, first: int, last: int,
     ) -> None:  # fmt: skip
         for row in range(first, last):
             upper, lower = max(0, row * stride - top), min(height, row * stride - top + tall)
+            held = upper % ring
             for column in range(y_width):
                 start, end = max(0, column * stride - left), min(width, column * stride - left + wide)
                 floor = padding[0] if (lower - upper) * (end - start) < tall * wide else -inf
                 for c in range(0, channels, span):
                     best = filled(floor, 1, columns)
-                    for i in range(upper, lower):
+                    for i in range(held, held + lower - upper):
+                        line = x + ((i if i < ring else i - ring) * width * x_step + c)
                         for j in range(start, end):
-                            best = _larger(best, x + ((i * width + j) * x_step + c))
+                            best = _larger(best, line + j * x_step)
                     store_tile(y + ((row * y_width + column) * y_step + c), best, 0, 1, channels - c)
 
     return run
@@ -67,7 +69,7 @@ class MaxPool(Layer):
         window, code = self.window, max_pool(4 if x.channels >= 4 * LANES else 1)
         shape = (window.height, window.width, window.stride, window.top, window.left, self.padding)
         return [
-            (code, x.address, x.step, x.height, x.width, x.channels, *shape, y.address, y.step, y.width, first, last)
+            (code, *x, *shape, y.address, y.step, y.width, first, last)
         ]
 
 

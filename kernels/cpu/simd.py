@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.isa import LANES
-from minidet.kernels.cpu.llvm import FLOATS, INT64, WORDS, Value, branch, lift, select, unrolled
+from minidet.kernels.cpu.llvm import FLOATS, INT64, WORDS, Value, branch, lift, select, unrolled, walk
 
 Tile: TypeAlias = list[list[Value]]
 
@@ -83,9 +83,11 @@ def filled(value: Any, rows: int, columns: int) -> Tile:
 
 @unrolled
 def load_like(tile: Tile, pointer: Value, step: Any, rows: Any) -> Tile:
-    """A tile of the same shape, with rows `step` apart. Rows past `rows` repeat the last one."""
-    last = lift(rows, INT64) - 1
-    starts = [pointer + minimum(row, last) * step if row else pointer for row in range(len(tile))]
+    """A tile of the same shape, with rows `step` apart. Rows past `rows` repeat the first."""
+    starts = (
+        select(lift(rows, INT64) > row, start, pointer) if row else start
+        for row, start in zip(range(len(tile)), walk(pointer, step), strict=False)
+    )
     return [[load(start + column * LANES) for column in range(len(tile[0]))] for start in starts]
 
 
@@ -103,11 +105,11 @@ def store_tile(pointer: Value, tile: Tile, step: Any, rows: Any, count: Any) -> 
     rows, count = lift(rows, INT64), lift(count, INT64)
 
     def write(masked: bool) -> None:
-        for row, vectors in enumerate(tile):
+        for row, (vectors, start) in enumerate(zip(tile, walk(pointer, step), strict=False)):
             wanted = select(rows > row, count, 0) if masked else None
             for column, vector in enumerate(vectors):
                 lanes = None if wanted is None else wanted - column * LANES
-                llvm.write_vector(pointer + row * step + column * LANES, vector, lanes)
+                llvm.write_vector(start + column * LANES, vector, lanes)
 
     whole = (rows > len(tile) - 1) & (count > len(tile[0]) * LANES - 1)
     branch(whole, lambda: write(masked=False), lambda: write(masked=True))

@@ -41,7 +41,7 @@ class Convolution:
 
     def launches(self, x: View, y: View, residual: View, images: int, partial: Any) -> list[Launch]:
         gpu, filters, pixels = self.gpu, self.filters, images * y.pixels
-        epilogue = record("2Q5i2f4x", self.bias.data.ptr, *residual, *astuple(filters.activation))
+        epilogue = record("2Q5i2f4x", self.bias.data.ptr, *residual[:5], *astuple(filters.activation))
         if filters.depthwise:
             return [gpu.over("layers.depthwise", y, images, x, filters.window, self.weights, epilogue)]
         rows, shares = self._cut(pixels)

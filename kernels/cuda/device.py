@@ -39,7 +39,7 @@ def as_argument(value: Any) -> Any:
         case np.generic() | np.ndarray():
             return value
         case View():
-            return record("Q4i", *value)
+            return record("Q4i", *value[:5])
         case Window():
             return record("5i", value.height, value.width, value.stride, value.top, value.left)
         case Activation():

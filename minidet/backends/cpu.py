@@ -18,12 +18,12 @@ from minidet.kernels.cpu.layer import CACHE_BYTES, Layer, chain
 from minidet.kernels.cpu.schedule import Schedule
 from minidet.kernels.cpu.workspace import Phase, Workspace, aligned_zeros, argument
 from minidet.kernels.records import NO_VIEW, Array, Placement, Query, View
-from minidet.rewrites import rewrite, same_size_pool
+from minidet.rewrites import REWRITES, rewrite, same_size_pool, unfold_stem
 
 
 class CpuProgram(Program):
     def __init__(self, graph: Graph, precision: str, threads: int):
-        self.graph = graph = rewrite(graph)
+        self.graph = graph = rewrite(graph, [*REWRITES, unfold_stem])
         self._workspace = workspace = Workspace(threads)
         self._layers: dict[str, Layer] = {}
         for node in graph.nodes.values():
@@ -33,6 +33,8 @@ class CpuProgram(Program):
                 self._layers[node.name] = pooling.MaxPool(
                     workspace, op.window, node.channels, 0 if op.zero_padded else -inf
                 )
+            elif isinstance(op, ops.Rearrange) and (order := _whole_pixels(op, graph.nodes[node.inputs[0]].channels)):
+                self._layers[node.name] = movement.Focus(workspace, node.channels // 4, order)
         groups = self._group()
         self._unstored = {node.name for group in groups if not _is_cascade(group) for node in group[:-1]}
         views, size = memory.plan(graph, groups, self._unstored)
@@ -106,6 +108,8 @@ class CpuProgram(Program):
                 return [elementwise.blend(workspace, x, inputs[1:], y)]
             case ops.Upsample(factor):
                 return [movement.upsample(workspace, x, y, factor)]
+            case ops.Rearrange() if node.name in self._layers:
+                return self._layers[node.name].phases(x, y, second)
             case ops.Rearrange(sources, down):
                 return [movement.rearrange(workspace, x, y, sources, down)]
             case ops.Input() | ops.Concat() | ops.Slice() | ops.BatchNorm():
@@ -160,6 +164,14 @@ class CpuProgram(Program):
     def time_steps(self) -> list[float]:
         stamps = self._schedule.timed((self._ends[0], self._ends[-2]))
         return [stamps[b - self._ends[0]] - stamps[a - self._ends[0]] for a, b in pairwise(self._ends[:-1])]
+
+
+def _whole_pixels(op: ops.Rearrange, channels: int) -> list[tuple[int, int]]:
+    """The order in which a Focus takes a cell's four pixels; empty for any other rearrangement."""
+    if op.down != 2 or op.sources.shape != (1, 1, 4 * channels, 3):
+        return []
+    order = [(row, column) for row, column, _ in op.sources[0, 0, ::channels].tolist()]
+    return order if op.sources[0, 0].tolist() == [[*pixel, c] for pixel in order for c in range(channels)] else []
 
 
 def _is_cascade(group: Sequence[Node]) -> bool:
