@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from minidet.suppression import fuse_boxes, matrix_nms, nms, soft_nms
 
 __all__ = [
-    "Builder", "Detector", "InputError", "MinidetError", "Result", "architecture", "blocks", "box_iou", "box_loss", "dump",
-    "fuse_boxes", "kmeans_anchors", "load", "matrix_nms", "nms", "ops", "soft_nms", "varifocal_loss",
+    "Builder", "Detector", "InputError", "MinidetError", "Result", "architecture", "blocks", "box_iou", "box_loss",
+    "dump", "fuse_boxes", "kmeans_anchors", "load", "matrix_nms", "nms", "ops", "soft_nms", "varifocal_loss",
 ]  # fmt: skip
 _HOMES = {
     "anchors": ["kmeans_anchors"],

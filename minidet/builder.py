@@ -76,7 +76,8 @@ class Builder:
         """A convolution whose weights are given as arrays."""
         if groups < 1 or len(weight) % groups or weight.shape[1] * groups != x.channels:
             raise MinidetError(
-                f"convolution {name!r}: {_sides(weight.shape)} weights in {groups} groups do not fit {x.channels} channels"
+                f"{name or self.label}: {_sides(weight.shape)} weights in {groups} groups "
+                f"do not fit {x.channels} channels"
             )
         shape = (len(weight), *window.output_size(*x.size))
         shift = np.zeros(len(weight)) if bias is None else bias.astype(np.float64)

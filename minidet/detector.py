@@ -170,7 +170,7 @@ class Detector:
         with timed(speed, "postprocess"):
             rows = rows if program.suppresses and selector.query.nms else selector.suppress(rows)
             rows[:, :4] = ((rows[:, :4] - fit.origin) * fit.scale).clip(0, [x2 - x1, y2 - y1] * 2) + [x1, y1] * 2
-            return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]  # type: ignore[no-any-return]
+            return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]
 
 
 def _free_locks() -> None:
@@ -193,5 +193,5 @@ def load(
     """
     target = Target(device, precision, threads)
     target.check()
-    opened = open_model(model, weights, **choices, **({} if imgsz is None else {"imgsz": imgsz}))
-    return Detector(opened, target)
+    choices |= {} if imgsz is None else {"imgsz": imgsz}
+    return Detector(open_model(model, weights, **choices), target)

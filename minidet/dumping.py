@@ -1,4 +1,4 @@
-"""Records a PyTorch model's activations for `minidet verify --against`. It needs only NumPy, so it can be copied out."""
+"""Records a PyTorch model's activations for `minidet verify --against`. It needs only NumPy: copy it freely."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def dump(model: Any, x: Any, path: Any = "dump.npz", picture: Any = None) -> None:
-    """Runs `model` on the batch x. If x was made from one picture, give its BGR pixels too, to have that step checked."""
+    """Runs `model` on the batch x. Give the BGR `picture` that x was made from to have that step checked too."""
     calls: dict[str, list[Any]] = {}
 
     def keep(name: str, value: Any) -> None:

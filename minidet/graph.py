@@ -100,7 +100,8 @@ class Slice:
 
 
 Op: TypeAlias = (
-    Input | Conv | BatchNorm | LayerNorm | Sum | Gate | Blend | MaxPool | GlobalPool | Upsample | Rearrange | Concat | Slice
+    Input | Conv | BatchNorm | LayerNorm | Sum | Gate | Blend | MaxPool | GlobalPool | Upsample | Rearrange
+    | Concat | Slice
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from minidet.errors import InputError
 from minidet.kernels.records import Array
@@ -32,7 +32,7 @@ def image_size(file: Path | io.BytesIO, upright: bool = False) -> tuple[int, int
             size = header.size[::-1] if turned else header.size
     except Image.DecompressionBombError:
         raise InputError(f"the image is past the limit of {MOST_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError("the file is damaged, or is not an image in a known format") from None
     except (OSError, ValueError) as error:
         raise InputError(getattr(error, "strerror", None) or "the file is truncated or damaged") from None

@@ -119,7 +119,7 @@ class Model:
             2 * len(card.anchors) * (card.architecture == "onnx"),
         ):
             raise MinidetError(
-                f"the model has {len(graph.outputs)} outputs but anchors for {len(card.anchors)}; give --set anchors=..."
+                f"it has {len(graph.outputs)} outputs but anchors for {len(card.anchors)}; give --set anchors=..."
             )
         for index, node in enumerate(
             graph.nodes[name] for name in graph.outputs[: None if anchor_free else len(card.anchors)]

@@ -101,9 +101,8 @@ def _convolution(
     stride = stride[0] if isinstance(stride, Sequence) and len(set(stride)) == 1 else stride
     if len(sides) not in (1, 2, 4) or not weight.size:
         raise MinidetError("padding has 1, 2 or 4 sides (top, left, bottom, right), and weight cannot be empty")
-    window = Window(
-        *weight.shape[2:], _whole(stride, "stride"), *[_whole(side, "padding", 0) for side in sides * 4][:4]
-    )
+    pads = [_whole(side, "padding", 0) for side in sides * 4][:4]
+    window = Window(weight.shape[2], weight.shape[3], _whole(stride, "stride"), *pads)
     return g.activate(g.convolve(x, "conv2d", weight, bias, window, _whole(groups, "groups")), activation)
 
 

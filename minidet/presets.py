@@ -42,6 +42,9 @@ def bicubic(source: int, target: int) -> Taps:
     return Taps(starts, (weights / weights.sum(1, keepdims=True)).astype(np.float32))
 
 
+ROUNDINGS: dict[object, Rounding] = {linear: Rounding.OPENCV, bicubic: Rounding.PILLOW}
+
+
 @dataclass(frozen=True)
 class Preset:
     resize: Callable[[int, int], Taps]
@@ -87,7 +90,7 @@ def fit(name: str, picture: tuple[int, int], canvas: tuple[int, int]) -> Fit:
     slack = 1e-9 if preset.resize is aligned_linear else 0  # Darknet divides whole numbers, and so never falls short
     sizes = [max(1, preset.fit(side * ratio + slack)) for side in picture] if preset.fit else list(canvas)
     top, left = ((side - size) // 2 if preset.centred else 0 for side, size in zip(canvas, sizes, strict=True))
-    origin, scale = [left, top], [picture[1] / sizes[1], picture[0] / sizes[0]]
+    origin, scale = [float(left), float(top)], [picture[1] / sizes[1], picture[0] / sizes[0]]
     down, across = (preset.resize(side, size) for side, size in zip(picture, sizes, strict=True))
     if preset.resize is nearest:
         (top, down, above), (left, across, beside) = (
@@ -100,7 +103,7 @@ def fit(name: str, picture: tuple[int, int], canvas: tuple[int, int]) -> Fit:
             (side - size * ratio) / 2 * preset.centred for side, size in zip(canvas[::-1], picture[::-1], strict=True)
         ]
     gain, offset = (tuple(numbers) for numbers in preset.normalisation())
-    rounding = {linear: Rounding.OPENCV, bicubic: Rounding.PILLOW}.get(preset.resize, Rounding.NONE)
+    rounding = ROUNDINGS.get(preset.resize, Rounding.NONE)
     placement = Placement(across, down, left, top, preset.pad, rounding, preset.rgb, gain, offset)
     return Fit(placement, np.array(origin * 2, np.float32), np.array(scale * 2, np.float32))
 

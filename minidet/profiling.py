@@ -96,7 +96,7 @@ def profile(detector: Detector, picture: Any, runs: int) -> Row:
     program = detector.prepared().program
     prepared = time.perf_counter() - started
     decodes = detector.model.class_count() is not None
-    speeds = [detector(picture)[0].speed if decodes else {} for _ in range(runs + 1)][1:]
+    speeds: list[Row] = [detector(picture)[0].speed if decodes else {} for _ in range(runs + 1)][1:]
     seconds = np.median([*_timings(program, sample_input(detector.model, detector.imgsz), runs + 1)][1:], 0).tolist()
     steps = [_step_row(program.graph, *pair) for pair in zip(program.steps, seconds, strict=True)]
     stages = {stage: statistics.median(speed[stage] for speed in speeds) for stage in speeds[0]}

@@ -93,9 +93,15 @@ def unfold_stem(node: Node, earlier: Earlier) -> Node:
     if filters.groups > 1 or x.channels > 4 or x.size[0] % 2 or x.size[1] % 2:
         return node
     sources = np.array([[[*np.ndindex(2, 2, x.channels)]]])
-    cells = earlier.nodes[f"{node.name}/cells"] = Node(f"{node.name}/cells", Rearrange(sources, 2), (x.name,), (4 * x.channels, *node.size))
+    cells = earlier.nodes[f"{node.name}/cells"] = Node(
+        f"{node.name}/cells", Rearrange(sources, 2), (x.name,), (4 * x.channels, *node.size)
+    )
     weight = np.concatenate([filters.weight[:, :, row::2, column::2] for row, column in np.ndindex(2, 2)], 1)
-    return replace(node, op=Conv(replace(filters, weight=weight, window=Window.square(3, 1, 1, 1))), inputs=(cells.name, *node.inputs[1:]))
+    return replace(
+        node,
+        op=Conv(replace(filters, weight=weight, window=Window.square(3, 1, 1, 1))),
+        inputs=(cells.name, *node.inputs[1:]),
+    )
 
 
 def same_size_pool(node: Node) -> int:

@@ -102,7 +102,7 @@ def in_layer_order(wanted: list[str], tensors: Mapping[str, Array]) -> dict[str,
     given = layers(sorted(tensors, key=lambda key: [int(number[:9]) for number in re.findall(r"\d+", key)]))
     if any(".m." in name for name in given[2]):  # Detect lists its finest level first
         given[2].reverse()
-    names = {}
+    names: dict[str, str] = {}
     for kind, ours, theirs in zip(("convolution", "BatchNorm", "prediction"), layers(wanted), given, strict=True):
         if len(ours) != len(theirs):
             raise MinidetError(f"it holds {len(theirs)} {kind} layers, but this network has {len(ours)}")

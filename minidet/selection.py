@@ -74,7 +74,7 @@ class Selector:
         )
 
     def _passing(self, rows: Array) -> Array:
-        return rows[rows[:, 4] >= self.thresholds[rows[:, 5].astype(np.intp)]]  # type: ignore[no-any-return]
+        return rows[rows[:, 4] >= self.thresholds[rows[:, 5].astype(np.intp)]]
 
     def suppress(self, rows: Array) -> Array:
         """Candidates (n,6) to the survivors, by falling score."""
@@ -87,7 +87,7 @@ class Selector:
         method, _, decay = self.method.partition("-")
         if method in suppression.METHODS:
             beta = self.card.diou_beta or 1
-            return rows[suppression.nms(boxes, scores, iou, classes, device, method=method, beta=beta)]  # type: ignore[no-any-return]
+            return rows[suppression.nms(boxes, scores, iou, classes, device, method=method, beta=beta)]
         if method == "wbf":
             kept, corners, scores = suppression.fuse_clusters(boxes, scores, classes, iou, device, np.ones(1), False)
             return np.column_stack([corners, scores, rows[kept, 5]])

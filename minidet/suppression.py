@@ -1,6 +1,6 @@
 """From many overlapping boxes to one per object. Results come by falling score, and a tie goes to the lower index."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,11 @@ def nms(
 
     `method` is "greedy", "diou" (with the exponent `beta`), "fast" or "cluster". Boxes that are not finite are dropped.
     """
-    checked, suppress = _checked(boxes, scores, classes, device), box_kernels(device).suppress
+    checked = _checked(boxes, scores, classes, device)
+    suppress: Callable[..., Array] = box_kernels(device).suppress
     iou = within(iou, "iou", 0, 1)
     if one_of(method, "NMS method", METHODS) in ("greedy", "diou"):
-        kept: Array = suppress(*checked, iou, within(beta, "beta", 0.01, 100) if method == "diou" else 0.0)
-        return kept
+        return suppress(*checked, iou, within(beta, "beta", 0.01, 100) if method == "diou" else 0.0)
     suppressors = np.ones_like(checked[1], bool)
     while True:  # one round is Fast NMS, and the fixed point is greedy NMS
         kept = suppress(*checked, iou, 0.0, suppressors)
@@ -49,8 +49,9 @@ def nms(
         suppressors = survivors
 
 
-def _host(values: Any) -> Any:
-    return values.get() if on_gpu(values) else values
+def _on_host(*arrays: Any) -> tuple[Array, Array, Array]:
+    boxes, scores, classes = (values.get() if on_gpu(values) else values for values in arrays)
+    return _checked(boxes, scores, classes, "cpu")
 
 
 def _by_class(boxes: Array, scores: Array, classes: Array, least: float) -> Iterator[Array]:
@@ -70,7 +71,7 @@ def soft_nms(
     decay: str = "gaussian", sigma: float = 0.5, min_score: float = 0.001,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Indices and lowered scores. "linear" scales by 1 - IoU above `iou`; "gaussian" by exp(-IoU^2 / sigma)."""
-    boxes, scores, classes = _checked(*map(_host, (boxes, scores, classes)), "cpu")
+    boxes, scores, classes = _on_host(boxes, scores, classes)
     iou, sigma, linear = within(iou, "iou", 0, 1), within(sigma, "sigma", 1e-6, 1e6), _is_linear(decay)
     scores, kept, overlaps = scores.copy(), np.zeros(len(scores), bool), box_kernels(device).overlaps
     for left in map(np.sort, _by_class(boxes, scores, classes, min_score)):
@@ -88,7 +89,7 @@ def matrix_nms(
     decay: str = "gaussian", sigma: float = 2.0, min_score: float = 0.001,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Indices and lowered scores. A box counts against worse ones only as far as it is not overlapped itself."""
-    boxes, scores, classes = _checked(*map(_host, (boxes, scores, classes)), "cpu")
+    boxes, scores, classes = _on_host(boxes, scores, classes)
     sigma, linear = within(sigma, "sigma", 1e-6, 80), _is_linear(decay)
     scores, kept, overlaps = scores.copy(), np.zeros(len(scores), bool), box_kernels(device).overlaps
     for order in _by_class(boxes, scores, classes, min_score):
@@ -116,7 +117,7 @@ def fuse_boxes(
     labels = [None] * len(boxes) if classes is None else classes
     if not len(boxes) or not len(boxes) == len(scores) == len(labels):
         raise MinidetError("boxes, scores and classes each need one array per model")
-    models = [_checked(*map(_host, arrays), "cpu") for arrays in zip(boxes, scores, labels, strict=True)]
+    models = [_on_host(*arrays) for arrays in zip(boxes, scores, labels, strict=True)]
     weights = numbers([1] * len(models) if weights is None else weights, "weights", len(models))
     within(weights.min(), "each weight", 1e-30, 1e30)
     corners, given, ids = (np.concatenate(arrays) for arrays in zip(*models, strict=True))

@@ -30,7 +30,7 @@ def _links(
     found: Sequence[Array], tiles: Array, iou: Callable[[Array, Array], Array], agnostic: bool
 ) -> list[tuple[int, ...]]:
     """(tile, box, tile, box) for boxes that look alike in what both tiles see; the best evidence first."""
-    links, occupied = [], np.flatnonzero([len(rows) for rows in found])
+    links, occupied = [], [tile for tile, rows in enumerate(found) if len(rows)]
     for position, a in enumerate(occupied):
         later = occupied[position + 1 :]
         lows, highs = np.maximum(tiles[a, :2], tiles[later, :2]), np.minimum(tiles[a, 2:], tiles[later, 2:])

@@ -4,11 +4,11 @@ import pytest
 import torch
 from PIL import Image
 
+from minidet import box_iou
 from minidet.kernels.records import Decode, Head
 from minidet.kernels.reference.pictures import decode
 from minidet.roi import catenary_crop
 from minidet.tiling import merge, tiles_of
-from minidet import box_iou
 from tests import picture_cases
 from tests.picture_cases import DECODES, PRESETS, SHAPES, picture_of, placed
 

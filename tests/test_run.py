@@ -230,7 +230,8 @@ def test_a_mistake_gets_one_line(arguments, message, capsys):
 
 
 def test_help_loads_no_compiler():
-    code = "import sys, minidet.commands as c\nfor name in c.COMMANDS:\n try: c.main([name, '--help'])\n except SystemExit: pass\n"
+    code = "import sys, minidet.commands as c\nfor name in c.COMMANDS:\n"
+    code += " try: c.main([name, '--help'])\n except SystemExit: pass\n"
     done = subprocess.run(
         [sys.executable, "-c", code + "assert not {'numba', 'cupy'} & set(sys.modules)"], capture_output=True, text=True
     )

@@ -159,9 +159,9 @@ def test_failed_downloads_are_named(text, message, suffix, tmp_path):
         minidet.load(path)
 
 
-def darknet(folder, cfg=CFG.encode(), weights=darknet_weights(), **options):
-    (folder / "net.cfg").write_bytes(cfg)
-    (folder / "net.weights").write_bytes(weights)
+def darknet(folder, cfg=None, weights=None, **options):
+    (folder / "net.cfg").write_bytes(cfg or CFG.encode())
+    (folder / "net.weights").write_bytes(weights or darknet_weights())
     return minidet.load(folder / "net.cfg", folder / "net.weights", **options)
 
 

@@ -49,7 +49,7 @@ def detection_loss(model: Detector, maps: list[Tensor], targets: Tensor) -> Tens
     suited = (misfit < math.log(2.2)) | (misfit == misfit.amin((1, 2), keepdim=True))
     terms, positives = targets.new_zeros(3), 0
     for level, (raw, stride) in enumerate(zip(maps, model.strides, strict=True)):
-        cells = raw.float().unflatten(1, (priors.shape[1], -1)).permute(0, 1, 3, 4, 2)  # (N,A,H,W,5+nc)
+        cells = torch.unflatten(raw.float(), 1, (priors.shape[1], -1)).permute(0, 1, 3, 4, 2)  # (N,A,H,W,5+nc)
         rows, columns = (
             _near(targets[:, 2 + axis] / stride, targets[:, 4 + axis] / stride, cells.shape[3 - axis])
             for axis in (1, 0)

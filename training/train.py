@@ -33,6 +33,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rate", type=float, default=3e-3, help="peak learning rate")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--resume", action="store_true", help="go on from the averaged weights and the step in --out")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bfloat16", action="store_true", help="autocast; faster where the hardware has it")
     return parser.parse_args(arguments)
@@ -83,10 +84,17 @@ def main(arguments: list[str] | None = None) -> list[float]:
         model.anchors = fit_anchors(sizes, 9).reshape(3, 3, 2)[::-1].tolist()
         print("anchors", model.anchors)
     start_sceptical(model, len(names))
+    start = 0
+    if args.resume:
+        saved = torch.load(args.out, "cpu")
+        model.load_state_dict(saved["model"])
+        start, model.anchors = saved["step"], saved["anchors"]
+        augmenter.random = np.random.default_rng([args.seed, start])
     model.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / (1 + args.steps / 40)), use_buffers=True)
+    smoothing = get_ema_multi_avg_fn(1 - 1 / (1 + args.steps / 40))  # type: ignore[no-untyped-call]
+    average = AveragedModel(model, multi_avg_fn=smoothing, use_buffers=True)
     optimizer, history, started = Optimizer(model), [], time.monotonic()
-    for step in range(1, args.steps + 1):
+    for step in range(start + 1, args.steps + 1):
         done = step / args.steps
         _, side_share, batch_share = next(stage for stage in STAGES if done <= stage[0])
         side = max(64, round(imgsz * side_share / 32) * 32)
@@ -97,7 +105,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
         model.zero_grad()
         torch.autograd.backward(terms.sum())
         nn.utils.clip_grad_norm_(model.parameters(), 10.0)
-        optimizer.step(args.rate * min(done / 0.02, 1.0, 0.02 + (1 - done) / 0.6))
+        optimizer.step(args.rate * min((done - start / args.steps) / 0.02, 1.0, 0.02 + (1 - done) / 0.6))
         average.update_parameters(model)
         history.append(terms.detach().cpu().numpy())
         if step % 100 == 0 or step == args.steps:
@@ -105,7 +113,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
             print(
                 f"step {step}, side {side}, {time.monotonic() - started:.0f} s: box, object, class", recent, flush=True
             )
-            facts = {"architecture": args.model, "options": options, "names": names, "imgsz": imgsz}
+            facts = {"architecture": args.model, "options": options, "names": names, "imgsz": imgsz, "step": step}
             unfinished = args.out.with_name(args.out.name + ".part")
             torch.save({"model": average.module.state_dict(), "anchors": model.anchors, **facts}, unfinished)
             unfinished.replace(args.out)

@@ -20,7 +20,8 @@ def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, Any] | Non
     refuse_impostor(path)
     data, tensors = path.read_bytes(), {}
     try:
-        for name, entry in sorted(safetensors.deserialize(data)):  # as bytes, because NumPy has no bfloat16
+        # As bytes, because NumPy has no bfloat16.
+        for name, entry in sorted(safetensors.deserialize(data)):  # type: ignore[no-untyped-call]
             values = np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
             tensors[name] = from_bfloat16(values) if entry["dtype"] == "BF16" else values
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}

@@ -1,5 +1,6 @@
 """Draws track.jpg: a rail from above, with its clip on one sleeper and none on the next. No photograph is used."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import cv2
@@ -80,11 +81,7 @@ bends = [
     (278, 326),
 ]
 for _ in range(4):  # cutting corners smooths the path
-    middles = [
-        np.add(np.multiply(a, t), np.multiply(b, 1 - t))
-        for a, b in zip(bends, bends[1:], strict=False)
-        for t in (0.75, 0.25)
-    ]
+    middles = [np.add(np.multiply(a, t), np.multiply(b, 1 - t)) for a, b in pairwise(bends) for t in (0.75, 0.25)]
     bends = [bends[0], *middles, bends[-1]]
 cv2.polylines(path, [np.int32(bends)], False, 1)
 rod = 1 - (cv2.distanceTransform(1 - path, cv2.DIST_L2, cv2.DIST_MASK_PRECISE) / 21) ** 2

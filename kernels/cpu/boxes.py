@@ -12,7 +12,7 @@ import numpy as np
 from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.compiler import Function, helper, routine
 from minidet.kernels.cpu.isa import LANES
-from minidet.kernels.cpu.llvm import INT64, WORDS, Value, lift, unrolled
+from minidet.kernels.cpu.llvm import WORDS, Value, lift, unrolled
 from minidet.kernels.cpu.overlap import intersection_and_union, overlaps
 from minidet.kernels.cpu.simd import load, splat
 from minidet.kernels.records import Array
@@ -53,9 +53,7 @@ def _overlapping(table: Any, step: Any, at: Any, box: Any, label: Any, threshold
     return llvm.lane_bits(alike & (shared / union > threshold))
 
 
-@unrolled
-def _lowest_bit(bits: Any) -> Value:
-    return llvm.emit("cttz", bits, lift(1, llvm.ir.IntType(1))).viewed(INT64)
+_lowest_bit: Function = unrolled(llvm.lowest_bit)
 
 
 @helper

@@ -52,7 +52,7 @@ def _announce() -> None:
 def _caching(function: Function) -> Iterator[bool]:
     """Points Numba at our folder for this one function, leaving the user's own Numba code alone."""
     folder = _cache_folder()
-    with global_compiler_lock:  # type: ignore[no-untyped-call]
+    with global_compiler_lock:
         if not (folder and any(folder.glob(f"*/*.{function.__qualname__}-*.nbi"))):
             _announce()
         before, _numba.config.CACHE_DIR = _numba.config.CACHE_DIR, str(folder or "")

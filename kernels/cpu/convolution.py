@@ -1,17 +1,23 @@
 """Picks a convolution's algorithm by estimated cycles. Nothing is timed, so every run gives the same numbers."""
 
+import os
 from math import inf
 
+from minidet.kernels.cpu.amx import Tiles
 from minidet.kernels.cpu.depthwise import Depthwise
 from minidet.kernels.cpu.direct import Direct
-from minidet.kernels.cpu.isa import HAS_BFLOAT16, LANES
+from minidet.kernels.cpu.isa import HAS_BFLOAT16, LANES, may_use_tiles
 from minidet.kernels.cpu.layer import Layer
 from minidet.kernels.cpu.winograd import Tiling, Winograd
 from minidet.kernels.cpu.workspace import Workspace, ceil_div, round_up
 from minidet.kernels.records import Filters
 
-import os
-TILINGS = [Tiling(size + 1 - taps, taps) for size in range(3, 1 + int(os.environ.get("K5", 8))) for taps in (2, 3, 4) if size > taps]
+TILINGS = [
+    Tiling(size + 1 - taps, taps)
+    for size in range(3, 1 + int(os.environ.get("K5", 8)))
+    for taps in (2, 3, 4)
+    if size > taps
+]
 DEEPEST = {7: 2048, 8: 128}  # channels, in all parts, up to which these larger tiles keep well within the fp32 bound
 STREAM_BYTES_PER_CYCLE = float(os.environ.get("K6", 5))  # at which a core reads weights that are not in its cache
 TRANSFORM_CYCLES = float(os.environ.get("K7", 0.9))  # for one vector at one point, per point along the tile's side
@@ -29,14 +35,20 @@ def prepare_convolution(workspace: Workspace, filters: Filters, height: int, wid
         return depth * columns * max(round_up(rows, 2) / 2, 4 * LANES / STREAM_BYTES_PER_CYCLE)
 
     def winograd_cycles(tiling: Tiling) -> float:
-        tiles, parts = ceil_div(height, tiling.outputs) * ceil_div(width, tiling.outputs), len(tiling.parts(filters.window))
+        tiles, parts = (
+            ceil_div(height, tiling.outputs) * ceil_div(width, tiling.outputs),
+            len(tiling.parts(filters.window)),
+        )
         if parts * channels > DEEPEST.get(tiling.size, inf):
             return inf
         transforms = TRANSFORM_CYCLES * tiling.size**3 * tiles * (parts * ceil_div(channels, LANES) + columns)
         return tiling.products(filters.window) * product_cycles(tiles, channels) + transforms
 
+    direct, on_tiles = product_cycles(height * width, tall * wide * channels // (1 + bfloat16)), inf
+    if precision != "strict" and may_use_tiles():
+        on_tiles = Tiles.cycles(filters, height * width, precision == "fp32", STREAM_BYTES_PER_CYCLE)
     if precision != "strict" and filters.groups == 1 and tall * wide > 1:
         best = min(TILINGS, key=winograd_cycles)
-        if winograd_cycles(best) < float(os.environ.get("K8", 1)) * product_cycles(height * width, tall * wide * channels // (1 + bfloat16)):
+        if winograd_cycles(best) < float(os.environ.get("K8", 1)) * min(direct, on_tiles):
             return Winograd(workspace, filters, best)
-    return Direct(workspace, filters, bfloat16)
+    return Tiles(workspace, filters, precision == "fp32") if on_tiles < direct else Direct(workspace, filters, bfloat16)

@@ -28,7 +28,7 @@ TICKET, CODE, ARGUMENT, THREADS, INSIDE = 0, 1, 2, 3, 16
 PATIENCE = 4000  # looks at a counter before the core is offered to another thread
 LINGER = PATIENCE + 2000  # looks before a helper goes to sleep: about a millisecond
 
-_libc: Any = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.PyDLL(None)
+_libc: Any = ctypes.CDLL("kernel32") if sys.platform == "win32" else ctypes.PyDLL(None)
 YIELD = ctypes.cast(_libc.SwitchToThread if sys.platform == "win32" else _libc.sched_yield, ctypes.c_void_p).value
 
 

@@ -22,7 +22,7 @@ def _centre(value: float, decode: int, scale_xy: float) -> float:
 def _growth(value: float, decode: int) -> float:
     if decode == Decode.V3 or decode >= Decode.YOLOX:
         return math.exp(LARGEST_SIZE_LOGIT if value > LARGEST_SIZE_LOGIT else value)
-    root = 2 * _probability(value, decode)
+    root: float = 2 * _probability(value, decode)
     return root * root
 
 

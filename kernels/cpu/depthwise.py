@@ -75,7 +75,9 @@ class Depthwise(Layer):
     def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         window = self.window
         code = depthwise(window.width, window.stride, self.activation.curve)
-        source = (*x, self.weights,
+        source = (
+            *x,
+            self.weights,
             window.height,
             window.top,
             window.left,

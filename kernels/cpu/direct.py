@@ -10,7 +10,7 @@ from minidet.kernels.cpu.layer import CACHE_BYTES, Layer, normal_weights
 from minidet.kernels.cpu.matmul import PANEL, Block, multiply, pack_blocks
 from minidet.kernels.cpu.movement import pad
 from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut
-from minidet.kernels.records import NO_VIEW, Filters, View, Window
+from minidet.kernels.records import NO_VIEW, Array, Filters, View, Window
 
 
 class Panel(NamedTuple):
@@ -22,6 +22,8 @@ class Panel(NamedTuple):
 
 
 class Direct(Layer):
+    panel_width = PANEL
+
     def __init__(self, workspace: Workspace, filters: Filters, bfloat16: bool):
         count, self.channels, height, width = filters.weight.shape
         depth = self.channels * height * width
@@ -32,10 +34,13 @@ class Direct(Layer):
         self.bias = workspace.keep(np.asarray(filters.bias))
         self.panels = []
         for group in range(0, count, self.per_group):
-            for first in range(group, group + self.per_group, PANEL):
-                weights = normal_weights(filters, first, min(first + PANEL, group + self.per_group))
+            for first in range(group, group + self.per_group, self.panel_width):
+                weights = normal_weights(filters, first, min(first + self.panel_width, group + self.per_group))
                 rows = weights.reshape(1, height, width * self.channels, -1)
-                self.panels.append(Panel(first, rows.shape[3], pack_blocks(workspace, rows, bfloat16)))
+                self.panels.append(Panel(first, rows.shape[3], self._pack(rows)))
+
+    def _pack(self, weights: Array) -> list[Block]:
+        return pack_blocks(self.workspace, weights, self.bfloat16)
 
     def phases(self, x: View, y: View, residual: View) -> list[Phase]:
         threads = self.workspace.threads
@@ -71,20 +76,47 @@ class Direct(Layer):
             top, bottom = window.rows_read(first, last)
             address, step = scratch, x.channels // 2 if self.bfloat16 else x.channels
             row_step = (window.left + x.width + window.right) * step
-            workspace.reserve(scratch, (bottom - top) * row_step)
             job.append((pad(self.bfloat16), *x, top, bottom, window.left, window.right, scratch))
+            scratch = workspace.reserve(scratch, (bottom - top) * row_step)
         starts = workspace.starts(last - first, window.stride * row_step, y.width, window.stride * step)
+        pixels, skip = (last - first) * y.width, residual._replace(address=residual.at(first))
+        return job + self._multiply(
+            address, starts, pixels, row_step, y._replace(address=y.at(first)), skip, scratch, panels
+        )
+
+    def _epilogue(self, panel: Panel, index: int, y: View, residual: View, pixel: int = 0) -> tuple[int, ...]:
+        """The first block of terms starts from the bias, and only the last is activated."""
+        target, final = y.at(0, pixel * y.step + panel.first), index == len(panel.blocks) - 1
+        addend = (target, y.step) if index else (self.bias + 4 * panel.first, 0)
+        limits, skip = (
+            (self.workspace.limits(self.activation), residual) if final else (self.workspace.limits(), NO_VIEW)
+        )
+        return *addend, limits, skip.at(0, pixel * skip.step + panel.first), skip.step, target, y.step
+
+    def _multiply(
+        self,
+        x: int,
+        starts: int,
+        pixels: int,
+        run_step: int,
+        y: View,
+        residual: View,
+        scratch: int,
+        panels: list[Panel],
+    ) -> Job:
+        job = Job()
         for panel in panels:
-            code, target = multiply(ceil_div(panel.filters, LANES), self.activation.curve, self.bfloat16), y.at(first, panel.first)
-            addend = (self.bias + 4 * panel.first, 0)
-            for block in panel.blocks:
-                final = block is panel.blocks[-1]
-                limits = workspace.limits(self.activation) if final else workspace.limits()
-                skip = residual if final else NO_VIEW
-                inputs = (address + 4 * (block.run * row_step + block.offset), starts, (last - first) * y.width)
-                terms = (block.runs, row_step, block.length, block.weights, panel.filters)
-                job.append(
-                    (code, *inputs, *terms, *addend, limits, skip.at(first, panel.first), skip.step, target, y.step, 1)
+            code = multiply(ceil_div(panel.filters, LANES), self.activation.curve, self.bfloat16)
+            for index, (run, runs, offset, length, weights) in enumerate(panel.blocks):
+                terms = (
+                    x + 4 * (run * run_step + offset),
+                    starts,
+                    pixels,
+                    runs,
+                    run_step,
+                    length,
+                    weights,
+                    panel.filters,
                 )
-                addend = (target, y.step)
+                job.append((code, *terms, *self._epilogue(panel, index, y, residual), 1))
         return job

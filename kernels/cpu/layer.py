@@ -1,5 +1,6 @@
 """Layers that can produce any band of their output rows, and chains of them that never leave the cache."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -8,8 +9,7 @@ import numpy as np
 from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
 from minidet.kernels.records import NO_VIEW, Array, Filters, View, Window
 
-import os
-CACHE_BYTES = int(os.environ.get('K0', 640)) << 10  # the part of a core's L2 cache that a job plans to fill
+CACHE_BYTES = int(os.environ.get("K0", 640)) << 10  # the part of a core's L2 cache that a job plans to fill
 
 
 class Layer(ABC):
@@ -64,7 +64,9 @@ def _slide(layers: Sequence[Layer], maps: Sequence[View], residual: View, bands:
     job: Job = []
     made = [0] * len(layers)
     for band in zip(*needs, strict=True):
-        for stage, (layer, x, y, (first, last)) in enumerate(zip(layers, views, [*views[1:], maps[-1]], band, strict=True)):
+        for stage, (layer, x, y, (first, last)) in enumerate(
+            zip(layers, views, [*views[1:], maps[-1]], band, strict=True)
+        ):
             first, made[stage] = max(first, made[stage]), last
             while first < last:  # in pieces that do not wrap round a ring, unless the layer follows rings itself
                 rings = (y.ring, x.ring) if layer.window == Window() else (y.ring,)

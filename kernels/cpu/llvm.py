@@ -13,6 +13,7 @@ import numba.core.cgutils
 import numba.core.typing.templates
 import numba.extending
 from llvmlite import binding, ir
+from numba.core.datamodel.registry import default_manager
 
 from minidet.kernels.cpu.isa import LANES
 
@@ -155,7 +156,9 @@ def read_vector(pointer: Value, lanes: Value | None = None) -> Value:
     source = pointer.viewed(FLOATS.as_pointer())
     if lanes is None:
         return emit("load", source, align=4)
-    return intrinsic(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, source, lift(4, INT32), _first_lanes(lanes), lift(0, FLOATS))
+    return intrinsic(
+        f"llvm.masked.load.v{LANES}f32.p0", FLOATS, source, lift(4, INT32), _first_lanes(lanes), lift(0, FLOATS)
+    )
 
 
 def write_vector(pointer: Value, vector: Value, lanes: Value | None = None) -> None:
@@ -164,7 +167,9 @@ def write_vector(pointer: Value, vector: Value, lanes: Value | None = None) -> N
     if lanes is None:
         emit("store", vector, target, align=4)
     else:
-        intrinsic(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, target, lift(4, INT32), _first_lanes(lanes))
+        intrinsic(
+            f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, target, lift(4, INT32), _first_lanes(lanes)
+        )
 
 
 def zeros_address() -> Value:
@@ -176,6 +181,10 @@ def sum_lanes(vector: Value) -> Value:
     total = intrinsic(f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, lift(0, FLOAT), vector)
     total.ir.fastmath.add("reassoc")
     return total
+
+
+def lowest_bit(bits: Value) -> Value:
+    return emit("cttz", bits, ir.IntType(1)(1))
 
 
 def interleave(a: Value, b: Value, half: int) -> Value:
@@ -202,6 +211,14 @@ def dot_bfloat16_pairs(sums: Value, a: Value, b: Value) -> Value:
 def to_bfloat16_pairs(low: Value, high: Value) -> Value:
     signature = ir.FunctionType(FLOATS, [FLOATS] * 2)
     return emit("asm", signature, "vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", [low.ir, high.ir], False)
+
+
+def tile_instruction(name: str, *operands: Any) -> None:
+    """One of AMX's. An `int` names a tile register."""
+    byte = ir.IntType(8)
+    values = [lift(x, byte) if isinstance(x, int) else x for x in operands]
+    values = [x.viewed(byte.as_pointer()) if isinstance(x.ir.type, ir.PointerType) else x for x in values]
+    intrinsic(f"llvm.x86.{name}", ir.VoidType(), *values)
 
 
 def atomic_add(pointer: Value, amount: Any) -> Value:
@@ -251,7 +268,7 @@ def _expose(key: Any, function: Callable[..., Any], *patterns: Any) -> None:
     @cache
     def result_type(kinds: tuple[Any, ...]) -> Any:
         """Found by tracing into a module that is thrown away."""
-        inputs = [numba.core.datamodel.default_manager[kind].get_value_type() for kind in kinds]
+        inputs = [default_manager[kind].get_value_type() for kind in kinds]
         draft = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), inputs), "draft")
         return trace(ir.IRBuilder(draft.append_basic_block()), kinds, draft.args)[0]
 

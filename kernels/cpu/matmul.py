@@ -34,7 +34,7 @@ def _add_products(sums: Tile, inputs: Any, k: Any, weights: Any, rows: int, bflo
 
 
 @unrolled
-def _plus(sums: Tile, addend: Any, step: Any, rows: Any) -> Any:
+def plus(sums: Tile, addend: Any, step: Any, rows: Any) -> Any:
     """A step of 0 repeats one row, such as a bias; a negative step adds nothing."""
     return branch(step < 0, lambda: sums, lambda: each(Value.__add__, sums, load_like(sums, addend, step, rows)))
 
@@ -80,7 +80,7 @@ def multiply(columns: int, curve: int, bfloat16: int) -> Function:
                         for k in range(start, start + length):
                             sums = _add_products(sums, inputs, k, w, fewest, bfloat16)
                             w += width
-                sums = _plus(sums, addend + first * addend_step, addend_step, remaining)
+                sums = plus(sums, addend + first * addend_step, addend_step, remaining)
                 skip = residual + first * residual_step
                 finish(sums, curve, limits, skip, residual_step, y + first * y_step, y_step, remaining, filters)
             x, weights, addend, y = x + x_stride, weights + size, addend + y_stride, y + y_stride
@@ -103,11 +103,28 @@ def pack_blocks(workspace: Workspace, weights: Array, bfloat16: bool = False) ->
     _, runs, length, filters = weights.shape
     if filters % LANES:
         weights = np.pad(weights, [(0, 0)] * 3 + [(0, round_up(filters, LANES) - filters)])
-    if bfloat16:  # two neighbouring terms to a 32-bit word
-        halves = (weights.astype(np.float32).view(np.uint32) + 0x8000) >> 16
-        weights, length = (halves[:, :, ::2] | halves[:, :, 1::2] << 16).view(np.float32), length // 2
+    if bfloat16:
+        weights, length = paired(to_bfloat16(weights)), length // 2
     return [
         Block(run, last - run, offset, end - offset, workspace.keep(weights[:, run:last, offset:end]))
-        for run, last in cut(runs, ceil_div(runs * length, DEEPEST))
-        for offset, end in cut(length, ceil_div(length, DEEPEST), LANES)
+        for run, last, offset, end in depth_blocks(runs, length, DEEPEST, LANES)
     ]
+
+
+def depth_blocks(runs: int, length: int, deepest: int, granule: int) -> list[tuple[int, int, int, int]]:
+    """Shares of about `deepest` terms, each as a range of runs and a range within them."""
+    within = cut(length, ceil_div(length, deepest), granule)
+    return [(*these, *terms) for these in cut(runs, ceil_div(runs * length, deepest)) for terms in within]
+
+
+def to_bfloat16(weights: Array) -> Array:
+    """Rounded, and still float32."""
+    rounded: Array = (weights.astype(np.float32).view(np.uint32) + 0x8000 & 0xFFFF0000).view(np.float32)
+    return rounded
+
+
+def paired(weights: Array) -> Array:
+    """(..., terms, filters) in bfloat16, with two neighbouring terms to a 32-bit word."""
+    bits = weights.view(np.uint32)
+    words: Array = (bits[..., ::2, :] >> 16 | bits[..., 1::2, :]).view(np.float32)
+    return words

@@ -114,7 +114,17 @@ class Focus(Layer):
     def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         together = 2 if x.step == x.channels and self.order == sorted(self.order) else 1
         return [
-            (copy(), x.at(2 * row + i, j * x.step), 2 * x.step, y.at(row, place * x.channels), y.step, 1, y.width, together * x.channels, 1)
+            (
+                copy(),
+                x.at(2 * row + i, j * x.step),
+                2 * x.step,
+                y.at(row, place * x.channels),
+                y.step,
+                1,
+                y.width,
+                together * x.channels,
+                1,
+            )
             for row in range(first, last)
             for place, (i, j) in [*enumerate(self.order)][::together]
         ]
@@ -125,9 +135,13 @@ def _transpose_block(x: Any, x_step: Any, y: Any, y_step: Any, rows: Any, column
     """Interleaving the upper lines with the lower, once for each bit of a lane's number, swaps lines and lanes."""
     starts = [x + minimum(line, columns - 1) * x_step for line in range(LANES)]
     # The user's own arrays have no slack to stray into.
-    lines = branch(rows < LANES, lambda: [load(start, rows) for start in starts], lambda: [load(start) for start in starts])
+    lines = branch(
+        rows < LANES, lambda: [load(start, rows) for start in starts], lambda: [load(start) for start in starts]
+    )
     for _ in range(LANES.bit_length() - 1):
-        lines = [llvm.interleave(a, b, half) for a, b in zip(lines, lines[LANES // 2 :], strict=False) for half in (0, 1)]
+        lines = [
+            llvm.interleave(a, b, half) for a, b in zip(lines, lines[LANES // 2 :], strict=False) for half in (0, 1)
+        ]
     store_tile(y, [[line] for line in lines], y_step, rows, columns)
 
 
@@ -142,11 +156,11 @@ def transpose(fixed_columns: int) -> Function:
                     y[row * fixed_columns + column] = x[column * x_step + row]
             return
         for top in range(0, rows, 256):
-          for left in range(0, columns, 256):
-            for row in range(top, min(top + 256, rows), LANES):
-                for column in range(left, min(left + 256, columns), LANES):
-                    source, target = x + (column * x_step + row), y + (row * y_step + column)
-                    _transpose_block(source, x_step, target, y_step, rows - row, columns - column)
+            for left in range(0, columns, 256):
+                for row in range(top, min(top + 256, rows), LANES):
+                    for column in range(left, min(left + 256, columns), LANES):
+                        source, target = x + (column * x_step + row), y + (row * y_step + column)
+                        _transpose_block(source, x_step, target, y_step, rows - row, columns - column)
 
     return run
 

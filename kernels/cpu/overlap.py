@@ -7,9 +7,9 @@ import numpy as np
 
 from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.compiler import Function, helper, routine
+from minidet.kernels.cpu.crew import in_parallel
 from minidet.kernels.cpu.isa import LANES
 from minidet.kernels.cpu.llvm import Value, select, unrolled
-from minidet.kernels.cpu.crew import in_parallel
 from minidet.kernels.cpu.simd import exp, load, maximum, minimum, power, root, splat, store
 from minidet.kernels.records import Array, Measure, Overlap
 

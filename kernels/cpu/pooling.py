@@ -1,6 +1,7 @@
 """Max pools, SPP's cascade, and pools over the whole map."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import inf
 from typing import Any
 
@@ -68,9 +69,7 @@ class MaxPool(Layer):
     def band(self, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         window, code = self.window, max_pool(4 if x.channels >= 4 * LANES else 1)
         shape = (window.height, window.width, window.stride, window.top, window.left, self.padding)
-        return [
-            (code, *x, *shape, y.address, y.step, y.width, first, last)
-        ]
+        return [(code, *x, *shape, y.address, y.step, y.width, first, last)]
 
 
 def cascade(workspace: Workspace, maps: Sequence[View], size: int) -> Phase:
@@ -85,7 +84,7 @@ def cascade(workspace: Workspace, maps: Sequence[View], size: int) -> Phase:
         count, job = min(4 * LANES, x.channels - first), Job()
         between = View(SCRATCH, x.height, x.width, count, count)
         workspace.reserve(SCRATCH, x.pixels * count)
-        for source, target in zip(maps, maps[1:], strict=False):
+        for source, target in pairwise(maps):
             job += across.band(source.part(first, count), between, NO_VIEW, 0, x.height, 0)
             job += down.band(between, target.part(first, count), NO_VIEW, 0, x.height, 0)
         phase.append(job)
@@ -102,7 +101,7 @@ def softmax_positions() -> Function:
             shares[pixel] = logits[pixel * step]
             largest = max(largest, shares[pixel])
         store(shares + pixels, splat(-inf))
-        total = 0.0
+        total: Any = 0.0
         for pixel in range(0, pixels, LANES):
             powers = exp(load(shares + pixel) - largest)
             store(shares + pixel, powers)

@@ -5,7 +5,7 @@ import numpy as np
 from minidet.kernels.cpu.compiler import Bytes, Floats, Function, Ints, kernel
 from minidet.kernels.cpu.isa import LANES
 from minidet.kernels.cpu.llvm import Value, unrolled
-from minidet.kernels.cpu.simd import load, maximum, minimum, floor, splat, store, sum_lanes
+from minidet.kernels.cpu.simd import floor, load, maximum, minimum, splat, store, sum_lanes
 from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
 from minidet.kernels.records import Placement, Rounding, View
 

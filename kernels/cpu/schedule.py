@@ -14,7 +14,7 @@ import numpy as np
 from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.compiler import Function, Ints, kernel
 from minidet.kernels.cpu.crew import YIELD, add_to, call, crew_of, read_from, wait
-from minidet.kernels.cpu.llvm import INT64, Value, unrolled
+from minidet.kernels.cpu.llvm import INT64, unrolled
 from minidet.kernels.cpu.workspace import REGION_SHIFT, SCRATCH, SHARED, SLACK, Phase, Workspace, aligned_zeros
 from minidet.kernels.records import Array
 
@@ -24,7 +24,7 @@ REGIONS = 64  # none, SCRATCH, SHARED and the arguments
 
 
 @unrolled
-def _table(address: Any) -> Value:
+def _table(address: Any) -> Any:
     return llvm.emit("inttoptr", address, INT64.as_pointer())
 
 

@@ -104,7 +104,17 @@ def _line_starts(x: Any, row: Any, height: Any, ring: Any, row_step: Any, stride
 
 @unrolled
 def _transform_input(
-    lines: Any, at: Any, step: Any, row: Any, column: Any, height: Any, width: Any, stride: int, size: int, v: Any, v_stride: Any
+    lines: Any,
+    at: Any,
+    step: Any,
+    row: Any,
+    column: Any,
+    height: Any,
+    width: Any,
+    stride: int,
+    size: int,
+    v: Any,
+    v_stride: Any,
 ) -> None:
     matrix = _interpolation(size)[0]
 
@@ -114,7 +124,10 @@ def _transform_input(
                 if guarded:
                     yield load_or_zero(address, within(row + i * stride, height) & within(column + j * stride, width))
                 else:
-                    if os.environ.get("K9") != "0" and j > 1: prefetch(address + size * stride * step)  # tiles hop between too many rows for the CPU to foresee
+                    if os.environ.get("K9") != "0" and j > 1:
+                        prefetch(
+                            address + size * stride * step
+                        )  # tiles hop between too many rows for the CPU to foresee
                     yield load(address)
 
         across, places = [_apply(matrix, [*pixels(i)]) for i in range(size)], _places(v, v_stride, size)
@@ -160,7 +173,8 @@ def _transform_output(
         def write(i: int = i, skip: Value = skip, target: Value = target) -> None:
             line = [[value + bias] for value in _apply(matrix, [column[i] for column in down])]
             for _, ahead in zip(line, walk(target + 2 * outputs * y_step, y_step), strict=False):
-                if os.environ.get("K9") != "0": prefetch(ahead)
+                if os.environ.get("K9") != "0":
+                    prefetch(ahead)
             finish(line, curve, limits, skip, residual_step, target, y_step, columns, count)
 
         branch(rows > i, write, lambda: None)
@@ -186,5 +200,3 @@ def winograd_output(size: int, outputs: int, curve: int) -> Function:
                 )  # fmt: skip
 
     return run
-
-

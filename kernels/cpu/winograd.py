@@ -38,7 +38,9 @@ class Tiling(NamedTuple):
         """A part's taps lie a stride apart. The order keeps together the parts that a point needs."""
         stride, reach = window.stride, (self.taps - 1) * window.stride
         starts = ([at for at in range(side) if at // stride % self.taps == 0] for side in (window.height, window.width))
-        parts = [Part(top, left, top + reach < window.height, left + reach < window.width) for top, left in product(*starts)]
+        parts = [
+            Part(top, left, top + reach < window.height, left + reach < window.width) for top, left in product(*starts)
+        ]
         return sorted(parts, key=lambda part: (not part.tall, part.tall == part.wide))
 
     def products(self, window: Window) -> int:
@@ -81,10 +83,15 @@ class Winograd(Layer):
         for index, (top, left, *_) in enumerate(self.parts):
             part = weights[top::stride, left::stride][:taps, :taps]
             parts[: part.shape[0], : part.shape[1], index, :, :count] = part
-        matrix, evaluated = filter_matrix(size, taps).astype(np.float32), np.empty((self.points, *parts.shape[2:]), np.float32)
+        matrix, evaluated = (
+            filter_matrix(size, taps).astype(np.float32),
+            np.empty((self.points, *parts.shape[2:]), np.float32),
+        )
         arguments = (matrix.ctypes.data, self.points, parts.ctypes.data, evaluated[0].size, evaluated.ctypes.data)
         ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(winograd_filters(taps * taps))(*arguments)
-        needs = ([(i < size - 1 or p.tall) and (j < size - 1 or p.wide) for p in self.parts] for i, j in point_order(size))
+        needs = (
+            [(i < size - 1 or p.tall) and (j < size - 1 or p.wide) for p in self.parts] for i, j in point_order(size)
+        )
         batches, start = [], 0
         for needed, alike in groupby(needs):
             points, blocks = len([*alike]), []
@@ -101,7 +108,15 @@ class Winograd(Layer):
         """Tiles transformed at a time: as many as the cache holds, yet enough to be worth streaming the weights."""
         fitting = CACHE_BYTES // (4 * self.points * (self.depth + PANEL))
         if self.weight_bytes > CACHE_BYTES:
-            return round_up(max(fitting, int(os.environ.get("K1", 30)) if self.weight_bytes > float(os.environ.get("K3", 8e6)) else int(os.environ.get("K2", 12))), self.rows)
+            return round_up(
+                max(
+                    fitting,
+                    int(os.environ.get("K1", 30))
+                    if self.weight_bytes > float(os.environ.get("K3", 8e6))
+                    else int(os.environ.get("K2", 12)),
+                ),
+                self.rows,
+            )
         return round_up(min(max(fitting // 2, 12), int(os.environ.get("K4", 12))), self.rows)
 
     def phases(self, x: View, y: View, residual: View) -> list[Phase]:
@@ -168,5 +183,5 @@ class Winograd(Layer):
             residual.at(0, panel.first),
             residual.step,
         )
-        target = (y.at(0, panel.first), y.step, y.height, y.width, ceil_div(y.width, self.granule), first, last)
-        return [*job, (code, m, m_step, m_stride, panel.filters, *epilogue, *target)]
+        place = (y.at(0, panel.first), y.step, y.height, y.width, ceil_div(y.width, self.granule), first, last)
+        return [*job, (code, m, m_step, m_stride, panel.filters, *epilogue, *place)]

@@ -28,9 +28,9 @@ def _upright(a: Array, b: Array, measure: Measure) -> Array:
     penalties: list[Array] = []
     match kind:
         case Overlap.IOA:
-            return _ratio(shared, size_b.prod(0)) ** alpha
+            iou = _ratio(shared, size_b.prod(0))
         case Overlap.NWD:
-            return np.exp(-np.sqrt((shift**2 + (size_a - size_b) ** 2 / 4).sum(0)) / constant) ** alpha
+            iou = np.exp(-np.sqrt((shift**2 + (size_a - size_b) ** 2 / 4).sum(0)) / constant)
         case Overlap.GIOU:
             penalties = [_ratio(np.maximum(hull.prod(0) - union, 0), hull.prod(0))]
         case Overlap.DIOU:
@@ -53,7 +53,8 @@ def _upright(a: Array, b: Array, measure: Measure) -> Array:
     if inner != 1:
         grow_a, grow_b = size_a * (inner - 1) / 2, size_b * (inner - 1) / 2
         iou = _ratio(*_intersection_and_union(a[:2] - grow_a, a[2:] + grow_a, b[:2] - grow_b, b[2:] + grow_b))
-    return iou**alpha - sum(penalty**alpha for penalty in penalties)
+    similarity: Array = iou**alpha - sum(penalty**alpha for penalty in penalties)
+    return similarity
 
 
 def _rotated(a: Array, b: Array) -> Array:
@@ -74,7 +75,7 @@ def _rotated(a: Array, b: Array) -> Array:
             if (room_p >= 0) != (room_q >= 0):
                 outline.append(p + (q - p) * room_p / (room_p - room_q))
     shared = abs(sum(p[0] * q[1] - p[1] * q[0] for p, q in zip(outline, outline[1:] + outline[:1], strict=True))) / 2
-    return _ratio(np.float64(shared)[None], size_a.prod() + size_b.prod() - shared)[0]  # type: ignore[no-any-return]
+    return _ratio(np.array(shared), size_a.prod() + size_b.prod() - shared)
 
 
 def _probabilistic(a: Array, b: Array) -> Array:
@@ -96,9 +97,9 @@ def overlaps(a: Array, b: Array, measure: Measure, aligned: bool) -> Array:
             return _upright(p, q, measure).astype(a.dtype)
         p, q = p.astype(np.float64), q.astype(np.float64)
         if measure.kind == Overlap.PROBIOU:
-            return (_probabilistic(p, q) ** measure.alpha).astype(a.dtype)
+            return np.asarray(_probabilistic(p, q) ** measure.alpha, a.dtype)
         pairs = [_rotated(*pair) for pair in zip(p.reshape(5, -1).T, q.reshape(5, -1).T, strict=True)]
-        return (np.reshape(pairs, p.shape[1:]) ** measure.alpha).astype(a.dtype)
+        return np.asarray(np.reshape(pairs, p.shape[1:]) ** measure.alpha, a.dtype)
 
 
 def suppress(

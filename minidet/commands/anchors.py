@@ -49,7 +49,5 @@ def run(args: argparse.Namespace) -> int:
         )
     else:
         print("anchors = " + ",  ".join(f"{wide:.0f},{tall:.0f}" for wide, tall in anchors))
-        print(
-            f"Mean best IoU {quality:.4f} over {sum(map(len, sizes))} boxes, in a {card.imgsz[0]}x{card.imgsz[1]} input."
-        )
+        print(f"Mean best IoU {quality:.4f} over {sum(map(len, sizes))} boxes, at {card.imgsz[0]}x{card.imgsz[1]}.")
     return DONE

@@ -126,7 +126,5 @@ def run(args: argparse.Namespace) -> int:
         shown = [key for key in COLUMNS if key in total]
         cells = [[row["name"], row["targets"], *(f"{row[key]:.4f}" for key in shown)] for row in (*classes, total)]
         terminal.print_table(["class", "targets", *(COLUMNS[key] for key in shown)], cells)
-        print(
-            f"{len(found)} pictures, {len(failures)} failed. Precision, recall and F1 are at score {conf:g} and IoU 0.5."
-        )
+        print(f"{len(found)} pictures, {len(failures)} failed. Precision, recall, F1: at score {conf:g} and IoU 0.5.")
     return FAILED if failures else DONE

@@ -52,11 +52,11 @@ def _measure(args: argparse.Namespace, switches: dict[str, Any]) -> Row:
 
 
 def _print_rows(title: str, rows: list[Row]) -> None:
-    cells = [
-        [row["name"], row.get("algorithm", ""), "x".join(map(str, row["shape"])), f"{row['params']:,}", f"{row['macs'] / 1e6:,.1f}",
-         f"{row['ms']:.3f}", f"{row['share']:.1%}", f"{row['gflops']:.0f}", f"{row['gbytes']:.1f}", f"{row['of_ceiling']:.0%}"]
-        for row in rows
-    ]  # fmt: skip
+    def cells(row: Row) -> list[str]:
+        what = [row["name"], row.get("algorithm", ""), "x".join(map(str, row["shape"])), f"{row['params']:,}"]
+        cost = [f"{row['macs'] / 1e6:,.1f}", f"{row['ms']:.3f}", f"{row['share']:.1%}"]
+        return [*what, *cost, f"{row['gflops']:.0f}", f"{row['gbytes']:.1f}", f"{row['of_ceiling']:.0%}"]
+
     heads = [
         title,
         "algorithm" * ("algorithm" in rows[0]),
@@ -69,7 +69,7 @@ def _print_rows(title: str, rows: list[Row]) -> None:
         "GB/s",
         "of ceiling",
     ]
-    terminal.print_table(heads, cells, left=2)
+    terminal.print_table(heads, map(cells, rows), left=2)
     print()
 
 
@@ -86,11 +86,10 @@ def _print_report(report: Row) -> None:
     print(
         "Per frame: " + ", ".join(f"{words[stage]} {stages[stage]:.2f} ms" for stage in words if stage in stages) + "."
     )
+    print(f"Once: {report['prepare_seconds']:.2f} s to prepare. Peak memory: {report['peak_memory_mb'] or 0:.0f} MB.")
     print(
-        f"Once: {report['prepare_seconds']:.2f} s to prepare the network. Peak memory: {report['peak_memory_mb'] or 0:.0f} MB."
-    )
-    print(
-        f"Ceilings measured here: {ceiling['gflops']:.0f} GFLOP/s and {ceiling['gbytes']:.0f} GB/s. Winograd and caches can pass them."
+        f"Ceilings measured here: {ceiling['gflops']:.0f} GFLOP/s and {ceiling['gbytes']:.0f} GB/s. "
+        "Winograd and caches can pass them."
     )
 
 

@@ -36,7 +36,7 @@ def _read_dump(path: Path) -> dict[str, Array]:
     with blaming(path), path.open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file) as archive:
-                if sum(member.file_size for member in archive.zip.infolist()) > LARGEST_DUMP:  # type: ignore[union-attr]
+                if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > LARGEST_DUMP:
                     raise ValueError(f"it is past the limit of {LARGEST_DUMP >> 30} GB")
                 dump = {key: np.asarray(values) for key, values in archive.items()}
         except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:

@@ -45,7 +45,7 @@ class Curve:
 
     @property
     def recall(self) -> Array:
-        return np.cumsum(self.hits) / self.targets
+        return np.asarray(np.cumsum(self.hits) / self.targets)
 
     @property
     def envelope(self) -> Array:

@@ -29,8 +29,8 @@ BLOCKS = {
 }  # fmt: skip
 # The attributes that shape the graph. The rest, such as training settings, stay out of converted files.
 KEPT = {
-    "type", "f", "add", "kernel_size", "stride", "padding", "dilation", "groups", "out_channels", "eps", "negative_slope",
-    "scale_factor", "mode", "ceil_mode", "padding_mode",
+    "type", "f", "add", "kernel_size", "stride", "padding", "dilation", "groups", "out_channels", "eps",
+    "negative_slope", "scale_factor", "mode", "ceil_mode", "padding_mode",
 }  # fmt: skip
 
 

@@ -75,9 +75,9 @@ def multiply(g: Builder, _: Attributes, a: Any, b: Any) -> Map:
     if not isinstance(b, Map):
         return _affine(g, a, b, np.zeros(1))
     if b.form == "Tanh of Softplus" and a.node is b.node and np.array_equal(a.index, b.index):
-        return replace(a, node=g.activate(a.node, "mish"))
-    if b.form == "Softmax over positions" and np.array_equal(*np.broadcast_arrays(a.index % a.pixels, b.index)):
-        return replace(a, form="weighted by positions", detail=b.node)
+        return Map(g.activate(a.node, "mish"), a.layout)
+    if b.form == "Softmax over positions" and (a.index % a.pixels == b.index).all():
+        return Map(a.node, a.layout, "weighted by positions", b.node)
     if b.form == "Softmax over channels" and b.shape == (1, 1, *a.shape[2:]) and (np.diff(b.index.ravel()) == 1).all():
         return Map(x := node_of(g, a), None, "weighted by Softmax", (b.node, {int(b.index.flat[0]) // b.pixels: x}))
     x, gate, wrap = _nodes(g, a, b)

@@ -18,11 +18,7 @@ def _yolox(network: Network) -> str | None:
         if not isinstance(node.op, Concat) or len(parts) != 3 or [part.channels for part in parts[:2]] != [4, 1]:
             return None
         kinds.add(tuple(isinstance(part.op, Sum) for part in parts))
-    return (
-        {(False, False, False): "yolox", (False, True, True): "yolox_activated"}.get(kinds.pop())
-        if len(kinds) == 1
-        else None
-    )
+    return "yolox" if kinds == {(False,) * 3} else "yolox_activated" if kinds == {(False, True, True)} else None
 
 
 def _by_score(rows: Array) -> Array:

@@ -222,6 +222,6 @@ ACTIVATION_LAYERS = {
 }
 LAYERS: dict[str, Callable[..., Map]] = {
     "Conv": conv, "MatMul": matmul, "Gemm": matmul, "BatchNormalization": batch_norm, "LayerNormalization": layer_norm,
-    "MaxPool": max_pool, "AveragePool": average_pool, "Pad": pad, "Resize": resize, "Upsample": resize, "Concat": concat,
-    **ACTIVATION_LAYERS,
+    "MaxPool": max_pool, "AveragePool": average_pool, "Pad": pad, "Resize": resize, "Upsample": resize,
+    "Concat": concat, **ACTIVATION_LAYERS,
 }  # fmt: skip

@@ -47,9 +47,9 @@ HEAVY = {
 }
 # What the onnx package may compute for us: constants, and the decoding after the last layer.
 EVALUATED = LAYOUT | UNCHANGED | set(ACTIVATION_LAYERS) | {
-    "Constant", "ConstantOfShape", "Shape", "Size", "Range", "Tile", "Concat", "Add", "Sub", "Mul", "Div", "Mod", "Pow", "Neg",
-    "Exp", "Sqrt", "Reciprocal", "Floor", "Ceil", "Abs", "Min", "Max", "Equal", "Less", "Greater", "Not", "Where", "Softmax",
-    "ReduceSum", "ReduceMax", "ReduceProd", "ScatterND", "GatherND", "GatherElements",
+    "Constant", "ConstantOfShape", "Shape", "Size", "Range", "Tile", "Concat", "Add", "Sub", "Mul", "Div", "Mod", "Pow",
+    "Neg", "Exp", "Sqrt", "Reciprocal", "Floor", "Ceil", "Abs", "Min", "Max", "Equal", "Less", "Greater", "Not",
+    "Where", "Softmax", "ReduceSum", "ReduceMax", "ReduceProd", "ScatterND", "GatherND", "GatherElements",
 }  # fmt: skip
 MOST_VALUES = 2**28  # in a constant that the file makes up from a shape
 
@@ -103,7 +103,7 @@ class Lowering:
         self.refused: dict[str, None] = {}
 
     def network(self) -> Network:
-        inner = set()  # tensors from which a layer is still to come
+        inner = set[str]()  # tensors from which a layer is still to come
         for node in reversed(self.file.graph.node):
             if (node.op_type in HEAVY or inner.intersection(node.output)) and node.op_type not in ("Shape", "Size"):
                 inner.update(node.input)
@@ -149,7 +149,7 @@ class Lowering:
         ):
             evaluate = self._evaluator(node)
             return [first.then(partial(_output, evaluate, inputs[1:], index)) for index in range(len(node.output))]
-        # After the last layer, only what costs nothing is lowered: an activation, and the joining of YOLOX's branches.
+        # After the last layer only what costs nothing is lowered: activations, and the joining of YOLOX's branches.
         free = all(isinstance(value, Map) and value.whole for value in inputs) and (
             kind in ACTIVATION_LAYERS or (not any(value.layout for value in inputs) and given.get("axis", 1) == 1)
         )
@@ -167,7 +167,7 @@ class Lowering:
         return [Late(sample) for sample in evaluate(*map(_sample, inputs))]
 
     def _finish(self, wanted: list[str]) -> Network:
-        """The graph's outputs are the maps that the tail and the file's outputs read, those of the first output first."""
+        """The graph's outputs are the maps that the tail and the file's outputs read, the first output's first."""
         made = {name: inputs for _, inputs, outputs in self.tail for name in outputs}
         pending, reached = wanted[::-1], dict[str, Any]()
         while pending:

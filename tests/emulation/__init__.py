@@ -1,1 +1,1 @@
-"""Runs the .cu files on the host, behind a stand-in for the little of CuPy that minidet calls."""
+"""Test-only stand-ins for hardware: CUDA on the host behind a stand-in for CuPy, and AMX through its traps."""

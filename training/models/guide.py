@@ -1,5 +1,6 @@
 """Liu and others' CE-YOLOX: YOLOX-s with a channel-enhancing neck and global attention."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, max_pool2d, pixel_shuffle
 
@@ -24,7 +25,9 @@ class Gam(nn.Module):
         mask = self.channel_attention(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         x = x * (mask.sigmoid() if self.channel_sigmoid else mask)
         gate: Tensor = self.spatial_attention(x).sigmoid()
-        return x * (gate.unflatten(1, (4, -1)).transpose(1, 2).flatten(1, 2) if self.shuffle else gate)
+        if self.shuffle:
+            gate = torch.unflatten(gate, 1, (4, -1)).transpose(1, 2).flatten(1, 2)
+        return x * gate
 
 
 class Ssf(nn.Module):

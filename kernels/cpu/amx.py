@@ -1,0 +1,172 @@
+"""Direct convolution on AMX, whose tile registers multiply 16x32 by 32x16 bfloat16 matrices.
+
+For `fp32`, each number is split into a high and a low bfloat16, and a product is three of the four cross terms.
+"""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from minidet.kernels.cpu import llvm
+from minidet.kernels.cpu.compiler import Floats, Function, Ints, kernel
+from minidet.kernels.cpu.direct import Direct, Panel
+from minidet.kernels.cpu.epilogue import finish
+from minidet.kernels.cpu.llvm import FLOATS, INT64, WORDS, lift, tile_instruction, unrolled
+from minidet.kernels.cpu.matmul import Block, depth_blocks, paired, plus, to_bfloat16
+from minidet.kernels.cpu.simd import filled, load, load_like, prefetch, store
+from minidet.kernels.cpu.workspace import Job, Workspace, ceil_div, cut, round_up
+from minidet.kernels.records import Array, Filters, View
+
+SIDE = 32  # pixels, filters and terms in one step of four tiles of sums
+TILE = 256  # words in a tile
+DEEPEST = 1024  # terms summed in one go
+PACKED_BYTES = 768 << 10  # of inputs at a time; every CPU with AMX has 2 MB of L2
+LAYOUT = np.frombuffer(struct.pack("B15x8H16x8B8x", 1, *[64] * 8, *[16] * 8), np.uint8)  # eight tiles of 16 x 64 bytes
+EFFICIENCY = 0.5  # the share of AMX's peak that the choice of algorithm counts on
+
+
+@unrolled
+def _pack_terms(x: Any, count: Any, target: Any, split: int) -> None:
+    values = [load(x, count), load(x + 16, count - 16)]
+    high = [((value.viewed(WORDS) + 0x8000) & -0x10000).viewed(FLOATS) for value in values] if split else values
+    store(target, llvm.to_bfloat16_pairs(high[0], high[1]))
+    if split:
+        store(target + 2 * TILE, llvm.to_bfloat16_pairs(values[0] - high[0], values[1] - high[1]))
+
+
+@kernel
+def pack_tiles(split: int) -> Function:
+    """The inputs that `multiply` would read, as (pixels / 32, steps, high and low, 32 pixels, 32 terms)."""
+    stride = 2 * TILE * (1 + split)
+
+    def run(x: Floats, starts: Ints, pixels: int, runs: int, run_step: int, length: int, packed: Floats) -> None:
+        steps = runs * ((length + SIDE - 1) // SIDE)
+        for pixel in range((pixels + SIDE - 1) // SIDE * SIDE):
+            source = x + starts[min(pixel, pixels - 1)]
+            target = packed + (pixel // SIDE * steps * stride + pixel % SIDE * 16)
+            for window_row in range(runs):
+                for k in range(0, length, SIDE):
+                    _pack_terms(source + (window_row * run_step + k), length - k, target, split)
+                    target += stride
+
+    return run
+
+
+@unrolled
+def _begin(layout: Any) -> None:
+    tile_instruction("ldtilecfg", layout)
+
+
+@unrolled
+def _end() -> None:
+    tile_instruction("tilerelease")
+
+
+@unrolled
+def _clear_sums() -> None:
+    for tile in range(4):
+        tile_instruction("tilezero", tile)
+
+
+@unrolled
+def _add_products(x: Any, w: Any, split: int) -> None:
+    """Tiles 0 to 3 hold the sums, 4 and 5 the inputs, 6 and 7 the weights. Each term changes only one side."""
+    held: dict[int, int] = {}
+    for x_part, w_part in ((0, 1), (0, 0), (1, 0)) if split else ((0, 0),):
+        for i, j in np.ndindex(2, 2):
+            for tile, source, index in ((4 + i, x, 2 * x_part + i), (6 + j, w, 2 * w_part + j)):
+                if held.get(tile) != index:
+                    tile_instruction("tileloadd64", tile, source + index * TILE, lift(64, INT64))
+                    held[tile] = index
+            tile_instruction("tdpbf16ps", 2 * i + j, 4 + i, 6 + j)
+
+
+@unrolled
+def _store_sums(sums: Any) -> None:
+    for i, j in np.ndindex(2, 2):
+        tile_instruction("tilestored64", 2 * i + j, sums + (16 * i * SIDE + 16 * j), lift(4 * SIDE, INT64))
+
+
+@kernel
+def multiply_tiles(split: int, curve: int) -> Function:
+    """y (pixels, up to 32 filters) = finish(packed . weights + addend). `sums` is room for 32 x 32."""
+    stride = 2 * TILE * (1 + split)
+
+    def run(
+        layout: Floats, packed: Floats, pixels: int, steps: int, weights: Floats, filters: int, sums: Floats,
+        ahead: Floats, addend: Floats, addend_step: int, limits: Floats, residual: Floats, residual_step: int,
+        y: Floats, y_step: int,
+    ) -> None:  # fmt: skip
+        lines = (stride * 2 + pixels - 1) // pixels  # of the next weights, to fetch in each step
+        _begin(layout)
+        for first in range(0, pixels, SIDE):
+            _clear_sums()
+            for step in range(steps):
+                _add_products(packed, weights + step * stride, split)
+                packed += stride
+                for _ in range(lines):
+                    prefetch(ahead)
+                    ahead += 16
+            _store_sums(sums)
+            for row in range(first, min(first + SIDE, pixels), 4):
+                tile = load_like(filled(0, 4, 2), sums + (row - first) * SIDE, SIDE, 4)
+                tile = plus(tile, addend + row * addend_step, addend_step, pixels - row)
+                skip = residual + row * residual_step
+                finish(tile, curve, limits, skip, residual_step, y + row * y_step, y_step, pixels - row, filters)
+        _end()
+
+    return run
+
+
+class Tiles(Direct):
+    panel_width = SIDE
+
+    def __init__(self, workspace: Workspace, filters: Filters, split: bool):
+        self.split, self.layout = split, workspace.keep(LAYOUT, np.uint8)
+        super().__init__(workspace, filters, bfloat16=False)
+        self.algorithm = "AMX with split products" if split else "AMX bfloat16"
+        self.weight_bytes //= 2 - split
+        self.cycles_per_pixel /= 4
+
+    @staticmethod
+    def cycles(filters: Filters, pixels: int, split: bool, stream_bytes_per_cycle: float) -> float:
+        count, channels, height, width = filters.weight.shape
+        steps, rows = height * ceil_div(width * channels, SIDE), round_up(pixels, SIDE)
+        panels = ceil_div(count // filters.groups, SIDE)
+        products = max(rows * 2 * (3 if split else 1) / EFFICIENCY, 8 * TILE * (1 + split) / stream_bytes_per_cycle)
+        return float(steps * (panels * products + rows * 5) + panels * rows * 4)
+
+    def _pack(self, weights: Array) -> list[Block]:
+        _, runs, length, count = weights.shape
+        blocks = []
+        for run, last, offset, end in depth_blocks(runs, length, DEEPEST, SIDE):
+            padding = [(0, 0), (0, (offset - end) % SIDE), (0, SIDE - count)]
+            whole = np.pad(weights[0, run:last, offset:end], padding).reshape(-1, SIDE, 2, 16).swapaxes(1, 2)
+            parts = [high := to_bfloat16(whole), *([to_bfloat16(whole - high)] if self.split else [])]
+            blocks.append(Block(run, last - run, offset, end - offset, self.workspace.keep(paired(np.stack(parts, 1)))))
+        return blocks
+
+    def _multiply(
+        self,
+        x: int,
+        starts: int,
+        pixels: int,
+        run_step: int,
+        y: View,
+        residual: View,
+        scratch: int,
+        panels: list[Panel],
+    ) -> Job:
+        job, code, packed = Job(), multiply_tiles(self.split, self.activation.curve), scratch + 4 * SIDE * SIDE
+        for index, (run, runs, offset, length, _) in enumerate(panels[0].blocks):
+            steps, weights = runs * ceil_div(length, SIDE), [panel.blocks[index].weights for panel in panels]
+            words = 16 * steps * (1 + self.split)  # per pixel
+            for first, last in cut(pixels, ceil_div(4 * words * pixels, PACKED_BYTES), SIDE):
+                self.workspace.reserve(packed, round_up(last - first, SIDE) * words)
+                source = (x + 4 * (run * run_step + offset), starts + 8 * first, last - first, runs, run_step, length)
+                job.append((pack_tiles(self.split), *source, packed))
+                for panel, own, ahead in zip(panels, weights, [*weights[1:], weights[0]], strict=True):
+                    terms = (self.layout, packed, last - first, steps, own, panel.filters, scratch, ahead)
+                    job.append((code, *terms, *self._epilogue(panel, index, y, residual, first)))
+        return job
