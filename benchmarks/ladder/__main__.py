@@ -1,0 +1,32 @@
+"""Checks and then times each step: python -m benchmarks.ladder [FILE.py:FUNCTION ...] adds steps of your own."""
+
+import runpy
+import sys
+import timeit
+
+import numpy as np
+
+from benchmarks.ladder.steps import STEPS
+from minidet.backends import Target
+from minidet.commands.terminal import print_table
+from minidet.kernels.records import Filters, Window
+from minidet.kernels.reference.layers import convolve
+from minidet.profiling import ceilings
+from tests.kernel_cases import error
+
+random = np.random.default_rng(0)
+x, weight = (
+    random.normal(size=(128, 52, 52)).astype(np.float32),
+    random.normal(size=(128, 128, 3, 3)).astype(np.float32),
+)
+exact = convolve(x[None].astype(float), Filters(weight, np.ones(128), np.zeros(128), Window.square(3, 1, 1, 1)))[0]
+own = {name: runpy.run_path(name.rpartition(":")[0])[name.rpartition(":")[2]] for name in sys.argv[1:]}
+peak, rows = ceilings(Target("cpu", "strict", 1))["gflops"], []
+for name, step in (STEPS | own).items():
+    run = step(x, weight)
+    if not (wrong := error(run(), exact)) <= 1e-5:
+        sys.exit(f"{name} is wrong: its error is {wrong:.1e}")
+    seconds = min(timeit.repeat(run, number=1, repeat=max(3, int(0.5 / timeit.timeit(run, number=1)))))
+    gflops = 2 * weight.size * x[0].size / seconds / 1e9
+    rows.append([name, f"{wrong:.0e}", f"{1000 * seconds:.2f}", f"{gflops:.0f}", f"{gflops / peak:.0%}"])
+print_table(["step", "error", "ms", "GFLOP/s", "of one core's peak"], rows)
