@@ -3,11 +3,13 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from functools import lru_cache, partial
+from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from minidet.backends import Program, Target, timed
 from minidet.errors import InputError, MinidetError
 from minidet.graph import Graph
 from minidet.images import as_picture
+from minidet.kernels.cores import usable_cores
 from minidet.kernels.records import Array, Head
 from minidet.loading import PathLike, open_model
 from minidet.model import Model, Network, Size
@@ -30,6 +33,8 @@ from minidet.sources import Frame, frames
 from minidet.suppression import nms
 
 KEPT_SIZES = 3  # input sizes that stay prepared
+MOST_WORKERS = 16  # frames in work at once, which bounds the memory that they take
+T = TypeVar("T")
 _detectors: "weakref.WeakSet[Detector]" = weakref.WeakSet()
 
 
@@ -50,6 +55,7 @@ class Detector:
         self.model, self.target, self.names = model, target, dict(enumerate(model.card.names))
         self._prepared = lru_cache(KEPT_SIZES)(partial(_prepare, model, target))
         self._lock, self._heads = threading.Lock(), list[Head]()
+        self._spares: list[Program] = []
         _detectors.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,27 +111,41 @@ class Detector:
 
         A source that cannot be read raises `InputError`, or with errors="keep" gives a `Failure` in its place.
         """
-        detect, keep = (
-            partial(self.detect, self.selector(**settings)),
-            one_of(errors, "errors", ("raise", "keep")) == "keep",
-        )
+        detect = partial(self.detect, self.selector(**settings))
+        keep = one_of(errors, "errors", ("raise", "keep")) == "keep"
         # Only files are read ahead: the caller's own generator may reuse one array for every frame.
         files = all(
             isinstance(item, str | os.PathLike) for item in (source if isinstance(source, list | tuple) else [source])
         )
 
         def results() -> Iterator[Result | Failure]:
-            for result in ordered_map(detect, frames(source), self.workers if files else 1):
+            for result in (self.map if files else map)(detect, frames(source)):
                 if isinstance(result, Failure) and not keep:
                     raise InputError(f"{result.source or 'the picture'}: {result.error}")
                 yield result
 
         return results() if stream else list(results())
 
-    @property
-    def workers(self) -> int:
-        """Threads that read and detect side by side."""
-        return min(self.target.thread_count, 8)
+    def map(self, function: Callable[[Frame], T], items: Iterable[Frame]) -> Iterator[T]:
+        """Applies a function that calls `detect` to several frames at once, and yields the results in order.
+
+        The first frames take all cores in turn. In a long run each core takes whole frames, and never waits.
+        """
+        threads = min(self.target.thread_count, usable_cores())
+        long_run = 2 * threads if 1 < threads <= MOST_WORKERS else inf
+        marked = (replace(frame, crowded=index >= long_run) for index, frame in enumerate(items))
+        return ordered_map(function, marked, min(threads, MOST_WORKERS))
+
+    @contextmanager
+    def _program(self, crowded: bool) -> Iterator[Program]:
+        with self._lock:
+            program = self._prepared(self.imgsz).program
+            spare = (self._spares.pop() if self._spares else program.spare()) if crowded else None
+            if not spare:
+                yield program
+                return
+        yield spare
+        self._spares.append(spare)
 
     def detect(self, selector: Selector, frame: Frame, keep_picture: bool = False) -> Result | Failure:
         settings, speed = selector.settings, dict[str, float]()
@@ -144,14 +164,13 @@ class Detector:
         if settings.tile:
             size = self.imgsz if settings.tile is True else (int(settings.tile), int(settings.tile))
             parts = tiling.tiles_of(parts[0], size, settings.overlap)
-        found = [self._look(selector, picture, part, speed) for part in parts]
+        found = [self._look(selector, picture, part, frame.crowded, speed) for part in parts]
         with timed(speed, "postprocess"):
             rows, device = found[0], self.target.device
             if len(parts) > 1:
                 rows = tiling.merge(found, parts, partial(box_iou, device=device), settings.agnostic_nms)
-                rows = rows[
-                    nms(rows[:, :4], rows[:, 4], settings.iou, None if settings.agnostic_nms else rows[:, 5], device)
-                ]
+                classes = None if settings.agnostic_nms else rows[:, 5]
+                rows = rows[nms(rows[:, :4], rows[:, 4], settings.iou, classes, device)]
             kept = selector.cap(rows)
         if keep_picture or not isinstance(frame.image, Path):
             read = partial(np.asarray, picture)
@@ -160,12 +179,14 @@ class Detector:
             frame.source, frame.index, width, height, Boxes(kept), len(kept) < len(rows), speed, self.names, read
         )
 
-    def _look(self, selector: Selector, picture: Array, part: Rectangle, speed: dict[str, float]) -> Array:
+    def _look(
+        self, selector: Selector, picture: Array, part: Rectangle, crowded: bool, speed: dict[str, float]
+    ) -> Array:
         """The boxes within one rectangle of a picture, in the whole picture's pixels."""
-        (x1, y1, x2, y2), program = part, self.prepared().program
+        x1, y1, x2, y2 = part
         with timed(speed, "preprocess"):
             fit = presets.fit(self.model.card.preset, (y2 - y1, x2 - x1), self.imgsz)
-        with self._lock:
+        with self._program(crowded) as program:
             rows = program.detect(picture[y1:y2, x1:x2], fit.placement, selector.query, speed)
         with timed(speed, "postprocess"):
             rows = rows if program.suppresses and selector.query.nms else selector.suppress(rows)

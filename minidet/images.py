@@ -45,8 +45,8 @@ def read_image(path: Path, bit_depth: int | None = None) -> Array:
         if path.stat().st_size > LARGEST_FILE:
             raise InputError("the file is past the limit of 2 GB")
         data = path.read_bytes()
-    except OSError as error:
-        raise InputError(error.strerror or str(error)) from None
+    except (OSError, ValueError) as error:
+        raise InputError(getattr(error, "strerror", None) or str(error)) from None
     if not data:
         raise InputError("the file is empty")
     image_size(io.BytesIO(data))

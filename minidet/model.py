@@ -33,7 +33,9 @@ def blaming(source: object) -> Iterator[None]:
     try:
         yield
     except (FormatError, MinidetError) as error:
-        raise MinidetError(str(error) if str(error).startswith(f"{source}: ") else f"{source}: {error}") from None
+        raise MinidetError(
+            str(error) if str(error).startswith((f"{source}:", f"{source},", f"{source}/")) else f"{source}: {error}"
+        ) from None
     except OSError as error:
         raise MinidetError(f"{error.filename or source}: {error.strerror or error}") from None
 

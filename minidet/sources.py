@@ -38,6 +38,7 @@ class Frame:
     index: int | None = None  # within a video
     rate: float = 0  # a video's frames per second
     error: str | None = None
+    crowded: bool = False  # whether every core has a frame of its own to work on
 
 
 def _file(name: str) -> Source:

@@ -40,6 +40,10 @@ def test_every_kind_of_source_agrees(detector):
     assert [result.boxes.data.tolist() for result in results] == [expected] * 5
 
 
+def test_a_long_run_gives_the_same_boxes(detector):
+    assert [result.boxes.data.tolist() for result in detector([SCENE] * 12)] == [boxes(detector)] * 12
+
+
 def test_tiles_find_what_the_whole_frame_is_too_coarse_for(detector):
     scene = cv2.imread(SCENE)
     height, width = scene.shape[:2]

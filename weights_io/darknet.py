@@ -57,6 +57,8 @@ def parse_cfg(text: str) -> list[Section]:
         key, equals, value = line.partition("=")
         if line.startswith("[") and line.endswith("]"):
             sections.append(Section(ALIASES.get(line[1:-1], line[1:-1]), number))
+        elif equals and sections[1:] and key != key.lower():
+            raise FormatError(f"line {number}: write {key[:40]!r} in lower case; Darknet would pass over it")
         elif equals and sections:
             sections[-1].values.setdefault(key, value)  # as in Darknet, the first of two wins
             sections[-1].lines.setdefault(key, number)

@@ -26,7 +26,7 @@ def refuse_impostor(path: Path) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise FormatError("this is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
     if start.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
-        raise FormatError("this is an HTML page, not a model; download the file itself")
+        raise FormatError("this is an HTML or XML page; download the file itself")
 
 
 def read_text(path: Path, limit: int, errors: str = "strict") -> str:

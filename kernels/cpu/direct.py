@@ -107,6 +107,14 @@ class Direct(Layer):
         job = Job()
         for panel in panels:
             code = multiply(ceil_div(panel.filters, LANES), self.activation.curve, self.bfloat16)
+            import os
+
+            big = int(os.environ.get("K10", 1)) and 4 * y.pixels * y.channels > CACHE_BYTES
+            fetch = (
+                2
+                if x >> 56 == 0 and panel is panels[0] and int(os.environ.get("K10", 1))
+                else int(y.address + (1 << 55) >> 56 == 0 and big)
+            )
             for index, (run, runs, offset, length, weights) in enumerate(panel.blocks):
                 terms = (
                     x + 4 * (run * run_step + offset),
@@ -118,5 +126,5 @@ class Direct(Layer):
                     weights,
                     panel.filters,
                 )
-                job.append((code, *terms, *self._epilogue(panel, index, y, residual), 1))
+                job.append((code, *terms, *self._epilogue(panel, index, y, residual), fetch, 1))
         return job

@@ -31,9 +31,10 @@ class Layer(ABC):
 
 def normal_weights(filters: Filters, first: int = 0, last: int | None = None) -> Array:
     """float32 (KH, KW, C/groups, M). Dead channels' weights become 0: subnormal products are very slow."""
-    weights = filters.scaled(first, last).astype(np.float32)
+    weights = filters.weight[first:last].astype(np.float32)
+    weights *= filters.scale[first:last, None, None, None].astype(np.float32)
     weights[np.abs(weights) < 1e-24] = 0
-    return weights.transpose(1, 2, 3, 0)
+    return weights.transpose(2, 3, 1, 0)
 
 
 def chain(layers: Sequence[Layer], maps: Sequence[View], residual: View) -> Phase:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidet.kernels.cpu import llvm
-from minidet.kernels.cpu.compiler import Floats, Function, Ints, kernel
+from minidet.kernels.cpu.compiler import Floats, Function, Ints, helper, kernel
 from minidet.kernels.cpu.epilogue import finish
 from minidet.kernels.cpu.isa import ISA, LANES
 from minidet.kernels.cpu.llvm import Value, branch, unrolled
@@ -33,6 +33,12 @@ def _add_products(sums: Tile, inputs: Any, k: Any, weights: Any, rows: int, bflo
     return updated + sums[rows:]
 
 
+@helper
+def _fetch(pointer: Floats, floats: int) -> None:
+    for at in range(0, floats, 16):
+        prefetch(pointer + at)
+
+
 @unrolled
 def plus(sums: Tile, addend: Any, step: Any, rows: Any) -> Any:
     """A step of 0 repeats one row, such as a bias; a negative step adds nothing."""
@@ -52,7 +58,7 @@ def multiply(columns: int, curve: int, bfloat16: int) -> Function:
         x: Floats, starts: Ints, pixels: int, runs: int, run_step: int, length: int,
         weights: Floats, filters: int, addend: Floats, addend_step: int,
         limits: Floats, residual: Floats, residual_step: int, y: Floats, y_step: int,
-        products: int, x_stride: int, y_stride: int,
+        fetch: int, products: int, x_stride: int, y_stride: int,
     ) -> None:  # fmt: skip
         size = runs * length * width
         # The next weights are fetched at the pace that has them all in L2 when these are done with.
@@ -61,6 +67,10 @@ def multiply(columns: int, curve: int, bfloat16: int) -> Function:
             ahead = weights + size
             for first in range(0, pixels, rows):
                 remaining = pixels - first
+                for pixel in range(first + 2 * rows, min(pixels, first + 3 * rows) if fetch else 0):
+                    _fetch(y + pixel * y_step, width)
+                    if fetch > 1:
+                        _fetch(x + starts[pixel], length)
                 inputs = _row_pointers(x, starts + first, remaining, rows)
                 sums, w = filled(0, rows, columns), weights
                 for window_row in range(runs):
@@ -68,8 +78,10 @@ def multiply(columns: int, curve: int, bfloat16: int) -> Function:
                     if remaining > fewer:
                         for k in range(start, start + length):
                             sums = _add_products(sums, inputs, k, w, rows, bfloat16)
-                            prefetch(ahead)
-                            prefetch(ahead + 16)
+                            if columns > 1:
+                                prefetch(ahead)
+                            if columns > 2:
+                                prefetch(ahead + 16)
                             w, ahead = w + width, ahead + pace
                     elif remaining > fewest:
                         for k in range(start, start + length):

@@ -41,6 +41,10 @@ class Program(ABC):
     steps: list[Step]
     suppresses = False  # whether `detect` applies the query's NMS itself
 
+    def spare(self) -> "Program | None":
+        """A program that shares these weights and runs on its caller's thread alone, if the device gains by one."""
+        return None
+
     @abstractmethod
     def forward(self, *inputs: Array) -> list[Array]:
         """Contiguous float32 (N,C,H,W) to the graph's outputs, laid out likewise."""

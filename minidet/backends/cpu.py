@@ -1,5 +1,6 @@
 """The Numba back end: decides once how every layer runs, then replays those calls for each image."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -35,6 +36,17 @@ class CpuProgram(Program):
                 )
             elif isinstance(op, ops.Rearrange) and (order := _whole_pixels(op, graph.nodes[node.inputs[0]].channels)):
                 self._layers[node.name] = movement.Focus(workspace, node.channels // 4, order)
+        self._plan(threads)
+
+    def spare(self) -> "CpuProgram":
+        spare = copy.copy(self)
+        spare._plan(1)
+        return spare
+
+    def _plan(self, threads: int) -> None:
+        """Everything but the packed weights."""
+        graph, workspace = self.graph, self._workspace
+        self._threads = workspace.threads = threads
         groups = self._group()
         self._unstored = {node.name for group in groups if not _is_cascade(group) for node in group[:-1]}
         views, size = memory.plan(graph, groups, self._unstored)
@@ -128,7 +140,7 @@ class CpuProgram(Program):
             if not picture[0].flags.c_contiguous:  # rows may lie anywhere, as those of a crop do
                 picture = np.ascontiguousarray(picture)
             layout = (picture.strides[0], picture[0].size, picture.ndim == 2)
-            self._placer(self._workspace.threads, *layout, how, self._views[self.graph.input.name]).run(picture)
+            self._placer(self._threads, *layout, how, self._views[self.graph.input.name]).run(picture)
         with timed(speed, "inference"):
             self.run()
         with timed(speed, "postprocess"):

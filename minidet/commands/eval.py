@@ -20,7 +20,6 @@ from minidet.evaluation import metrics
 from minidet.evaluation.classes import class_map
 from minidet.evaluation.datasets import CLASS, DIFFICULT, Dataset, read_dataset
 from minidet.kernels.records import Array
-from minidet.pipeline import ordered_map
 from minidet.results import Failure
 from minidet.sources import Frame
 
@@ -64,7 +63,7 @@ def _detect(
     found, targets, failures = [], [], []
     with terminal.progress(len(dataset.samples)) as advance:
         for sample, result in zip(
-            dataset.samples, ordered_map(partial(detector.detect, selector), frames, detector.workers), strict=True
+            dataset.samples, detector.map(partial(detector.detect, selector), frames), strict=True
         ):
             if isinstance(result, Failure):
                 log.error("minidet: %s", printable(f"{result.source}: {result.error}"))

@@ -17,7 +17,7 @@ from minidet.drawing import printable
 from minidet.errors import MinidetError
 from minidet.outputs import formats, journal, video
 from minidet.outputs.files import Job, Outcome, mirror_root
-from minidet.pipeline import cluster_map, ordered_map
+from minidet.pipeline import cluster_map
 from minidet.sources import Source, expand, frames_of, public_name
 from minidet.weights_io.files import write_atomically
 
@@ -138,9 +138,7 @@ def run(args: argparse.Namespace) -> int:
                 done.add(record["source"])
                 report(record, json.dumps(record))
         frames = (frame for source in expand(args.sources) if source.name not in done for frame in frames_of(source))
-        outcomes = (
-            cluster_map(job, frames, args.scheduler) if args.scheduler else ordered_map(job, frames, detector.workers)
-        )
+        outcomes = cluster_map(job, frames, args.scheduler) if args.scheduler else detector.map(job, frames)
         stack.enter_context(closing(outcomes))  # type: ignore[type-var]
         advance = stack.enter_context(terminal.progress(total - len(done)))
         for record in stack.enter_context(closing(_saved(outcomes, folder, advance))):  # type: ignore[type-var]

@@ -17,7 +17,7 @@ from minidet.errors import MinidetError
 from minidet.kernels.records import Array
 from minidet.model import blaming
 from minidet.sources import expand
-from minidet.weights_io.files import read_text
+from minidet.weights_io.files import read_text, refuse_impostor
 
 LARGEST_LABEL, LARGEST_JSON = 16 << 20, 2048 << 20
 CLASS, AREA, CROWD, DIFFICULT = 4, 5, 6, 7  # columns after x1, y1, x2, y2
@@ -100,6 +100,7 @@ def _yolo(places: list[Path], names: list[str]) -> Dataset:
 
 
 def _from_yaml(path: Path, split: str) -> Dataset:
+    refuse_impostor(path)
     text = read_text(path, LARGEST_LABEL)
     with _reading(str(path)):
         config = dict(yaml.load(text, yaml.BaseLoader))  # all as text, so that a class called "no" or "007" stays so
@@ -159,6 +160,7 @@ def _pictures_near(place: Path) -> Path:
 
 
 def _coco(path: Path, images: Path | None) -> Dataset:
+    refuse_impostor(path)
     text = read_text(path, LARGEST_JSON)
     with _reading(str(path)):
         content: Any = dict(json.loads(text.rstrip("\x1a")))
