@@ -149,9 +149,8 @@ def open_model(
             raise MinidetError("this file holds its own weights, so --weights has no use")
         if model is not None:
             shapes = binding.changed(model, **choices).shapes()  # a fault in the network is not the weights' fault
-            weights = (
-                weights or shipped_weights(model.card.architecture) or ("random" if stand_in or not shapes else None)
-            )
+            shipped = None if stand_in and shapes != model.shapes() else shipped_weights(model.card.architecture)
+            weights = weights or shipped or ("random" if stand_in or not shapes else None)
             if weights is None:
                 raise MinidetError(
                     "no weights come with this model; give --weights FILE (.pth, .weights or .safetensors)"
