@@ -51,7 +51,7 @@ for _ in range(420):
         random.uniform(0, 18) + np.minimum(1.5 * depth, 9 + 0.2 * depth),
         random.uniform(115, 175) + np.array([-8, 0, 8]),
     )
-rust = worn((84, 97, 122), (104, 116, 134), 0.5, grain(14) + 0.6 * grain(2))
+rust = worn((105, 115, 130), (125, 135, 148), 0.5, grain(14) + 0.6 * grain(2))
 for centre in (200, 600):
     slab(
         centre - 168,
@@ -61,9 +61,12 @@ for centre in (200, 600):
         36,
         worn((128, 141, 156), (100, 118, 146), 0.4, grain(25) + 0.5 * grain(3)),
     )
-    slab(centre - 112, 262, centre + 78, 418, 42, rust, 12)
-    barrel = 1 - ((ys - 325) / 58) ** 2
-    lay((barrel > 0) & (abs(xs - centre + 17) < 95), 52 + 42 * np.sqrt(np.abs(barrel)), rust * 0.97)
+    wander = 2.5 * grain(9)  # cast iron has no straight edge
+    ends = np.clip((100 - abs(xs - centre + 17 + wander)) / 14, 0, 1) ** 0.5
+    barrel = np.clip(1 - ((ys - 318 + wander) / 44) ** 2, 0, 1) ** 0.5
+    foot = np.clip((42 - abs(ys - 354 + wander)) / 14, 0, 1) ** 0.5
+    shoulder = ends * np.maximum(barrel, 0.45 * foot)
+    lay(shoulder > 0, 37 + 33 * shoulder + 0.5 * grain(2), rust)
 slab(-20, -20, WIDTH + 20, 255, 58, worn((78, 90, 116), (92, 104, 122), 0.5, grain(50, 4)))
 slab(-20, 25, WIDTH + 20, 150, 110, worn((150, 140, 134), (112, 114, 122), 0.4, grain(60, 1.2)), 12)
 

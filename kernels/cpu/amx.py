@@ -10,7 +10,7 @@ import numpy as np
 
 from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.compiler import Floats, Function, Ints, kernel
-from minidet.kernels.cpu.direct import Direct, Panel
+from minidet.kernels.cpu.direct import Direct, Panel, Patches
 from minidet.kernels.cpu.epilogue import finish
 from minidet.kernels.cpu.llvm import FLOATS, INT64, WORDS, lift, tile_instruction, unrolled
 from minidet.kernels.cpu.matmul import Block, depth_blocks, paired, plus, to_bfloat16
@@ -147,25 +147,14 @@ class Tiles(Direct):
             blocks.append(Block(run, last - run, offset, end - offset, self.workspace.keep(paired(np.stack(parts, 1)))))
         return blocks
 
-    def _multiply(
-        self,
-        x: int,
-        starts: int,
-        pixels: int,
-        run_step: int,
-        y: View,
-        residual: View,
-        scratch: int,
-        panels: list[Panel],
-    ) -> Job:
+    def _multiply(self, inputs: Patches, y: View, residual: View, scratch: int, panels: list[Panel]) -> Job:
         job, code, packed = Job(), multiply_tiles(self.split, self.activation.curve), scratch + 4 * SIDE * SIDE
-        for index, (run, runs, offset, length, _) in enumerate(panels[0].blocks):
-            steps, weights = runs * ceil_div(length, SIDE), [panel.blocks[index].weights for panel in panels]
+        for index, block in enumerate(panels[0].blocks):
+            steps, weights = block.runs * ceil_div(block.length, SIDE), [own.blocks[index].weights for own in panels]
             words = 16 * steps * (1 + self.split)  # per pixel
-            for first, last in cut(pixels, ceil_div(4 * words * pixels, PACKED_BYTES), SIDE):
+            for first, last in cut(inputs.pixels, ceil_div(4 * words * inputs.pixels, PACKED_BYTES), SIDE):
                 self.workspace.reserve(packed, round_up(last - first, SIDE) * words)
-                source = (x + 4 * (run * run_step + offset), starts + 8 * first, last - first, runs, run_step, length)
-                job.append((pack_tiles(self.split), *source, packed))
+                job.append((pack_tiles(self.split), *inputs.arguments(block, first, last), packed))
                 for panel, own, ahead in zip(panels, weights, [*weights[1:], weights[0]], strict=True):
                     terms = (self.layout, packed, last - first, steps, own, panel.filters, scratch, ahead)
                     job.append((code, *terms, *self._epilogue(panel, index, y, residual, first)))

@@ -21,6 +21,20 @@ class Panel(NamedTuple):
     blocks: list[Block]
 
 
+class Patches(NamedTuple):
+    """The windows of a band's pixels, as `multiply` reads them."""
+
+    address: int
+    starts: int
+    pixels: int
+    run_step: int
+    distant: bool
+
+    def arguments(self, block: Block, first: int, last: int) -> tuple[int, ...]:
+        address = self.address + 4 * (block.run * self.run_step + block.offset)
+        return address, self.starts + 8 * first, last - first, block.runs, self.run_step, block.length
+
+
 class Direct(Layer):
     panel_width = PANEL
 
@@ -70,7 +84,7 @@ class Direct(Layer):
         self, x: View, y: View, residual: View, first: int, last: int, scratch: int, panels: list[Panel]
     ) -> Job:
         workspace, window, job = self.workspace, self.window, Job()
-        if window == Window() and not self.bfloat16:
+        if in_place := window == Window() and not self.bfloat16:
             address, step, row_step = x.at(first), x.step, x.width * x.step
         else:
             top, bottom = window.rows_read(first, last)
@@ -79,10 +93,9 @@ class Direct(Layer):
             job.append((pad(self.bfloat16), *x, top, bottom, window.left, window.right, scratch))
             scratch = workspace.reserve(scratch, (bottom - top) * row_step)
         starts = workspace.starts(last - first, window.stride * row_step, y.width, window.stride * step)
-        pixels, skip = (last - first) * y.width, residual._replace(address=residual.at(first))
-        return job + self._multiply(
-            address, starts, pixels, row_step, y._replace(address=y.at(first)), skip, scratch, panels
-        )
+        inputs = Patches(address, starts, (last - first) * y.width, row_step, in_place and _is_distant(x))
+        y, residual = y._replace(address=y.at(first)), residual._replace(address=residual.at(first))
+        return job + self._multiply(inputs, y, residual, scratch, panels)
 
     def _epilogue(self, panel: Panel, index: int, y: View, residual: View, pixel: int = 0) -> tuple[int, ...]:
         """The first block of terms starts from the bias, and only the last is activated."""
@@ -93,38 +106,17 @@ class Direct(Layer):
         )
         return *addend, limits, skip.at(0, pixel * skip.step + panel.first), skip.step, target, y.step
 
-    def _multiply(
-        self,
-        x: int,
-        starts: int,
-        pixels: int,
-        run_step: int,
-        y: View,
-        residual: View,
-        scratch: int,
-        panels: list[Panel],
-    ) -> Job:
+    def _multiply(self, inputs: Patches, y: View, residual: View, scratch: int, panels: list[Panel]) -> Job:
         job = Job()
         for panel in panels:
             code = multiply(ceil_div(panel.filters, LANES), self.activation.curve, self.bfloat16)
-            import os
-
-            big = int(os.environ.get("K10", 1)) and 4 * y.pixels * y.channels > CACHE_BYTES
-            fetch = (
-                2
-                if x >> 56 == 0 and panel is panels[0] and int(os.environ.get("K10", 1))
-                else int(y.address + (1 << 55) >> 56 == 0 and big)
-            )
-            for index, (run, runs, offset, length, weights) in enumerate(panel.blocks):
-                terms = (
-                    x + 4 * (run * run_step + offset),
-                    starts,
-                    pixels,
-                    runs,
-                    run_step,
-                    length,
-                    weights,
-                    panel.filters,
-                )
-                job.append((code, *terms, *self._epilogue(panel, index, y, residual), fetch, 1))
+            fetch = (inputs.distant and panel is panels[0], _is_distant(y))
+            for index, block in enumerate(panel.blocks):
+                terms = (*inputs.arguments(block, 0, inputs.pixels), block.weights, panel.filters)
+                job.append((code, *terms, *self._epilogue(panel, index, y, residual), *fetch, 1))
         return job
+
+
+def _is_distant(view: View) -> bool:
+    """Whether a map lies outside the cache, in pixels wide enough to be worth fetching one by one."""
+    return view.address < SCRATCH // 2 and view.channels >= 32 and 4 * view.pixels * view.channels > 2 * CACHE_BYTES

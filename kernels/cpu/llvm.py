@@ -15,7 +15,7 @@ import numba.extending
 from llvmlite import binding, ir
 from numba.core.datamodel.registry import default_manager
 
-from minidet.kernels.cpu.isa import LANES
+from minidet.kernels.cpu.isa import FEATURES, LANES
 
 F = TypeVar("F", bound=Callable[..., Any])
 types: Any = numba.types
@@ -181,6 +181,17 @@ def sum_lanes(vector: Value) -> Value:
     total = intrinsic(f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, lift(0, FLOAT), vector)
     total.ir.fastmath.add("reassoc")
     return total
+
+
+def split_exponent(power: Value) -> tuple[Value, Callable[[Value], Value]]:
+    """power - floor(power), and a function that multiplies by 2^floor(power). AVX-512 has an instruction for each."""
+    if LANES == 16 and "+avx512dq" in FEATURES:
+        every_lane = (lift(0, FLOATS), lift(-1, ir.IntType(16)), lift(4, INT32))
+        fraction = intrinsic("llvm.x86.avx512.mask.reduce.ps.512", FLOATS, power, lift(9, INT32), *every_lane)
+        return fraction, lambda x: intrinsic("llvm.x86.avx512.mask.scalef.ps.512", FLOATS, x, power, *every_lane)
+    power = select(power > -100, select(power > 100, 100, power), -100)
+    whole = intrinsic(f"llvm.floor.v{LANES}f32", FLOATS, power)
+    return power - whole, lambda x: (x.viewed(WORDS) + (emit("fptosi", whole, WORDS) << 23)).viewed(FLOATS)
 
 
 def lowest_bit(bits: Value) -> Value:

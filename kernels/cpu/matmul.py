@@ -58,7 +58,7 @@ def multiply(columns: int, curve: int, bfloat16: int) -> Function:
         x: Floats, starts: Ints, pixels: int, runs: int, run_step: int, length: int,
         weights: Floats, filters: int, addend: Floats, addend_step: int,
         limits: Floats, residual: Floats, residual_step: int, y: Floats, y_step: int,
-        fetch: int, products: int, x_stride: int, y_stride: int,
+        fetch_x: int, fetch_y: int, products: int, x_stride: int, y_stride: int,
     ) -> None:  # fmt: skip
         size = runs * length * width
         # The next weights are fetched at the pace that has them all in L2 when these are done with.
@@ -67,10 +67,9 @@ def multiply(columns: int, curve: int, bfloat16: int) -> Function:
             ahead = weights + size
             for first in range(0, pixels, rows):
                 remaining = pixels - first
-                for pixel in range(first + 2 * rows, min(pixels, first + 3 * rows) if fetch else 0):
-                    _fetch(y + pixel * y_step, width)
-                    if fetch > 1:
-                        _fetch(x + starts[pixel], length)
+                for pixel in range(first + 2 * rows, min(pixels, first + 3 * rows) if fetch_x or fetch_y else 0):
+                    _fetch(x + starts[pixel], fetch_x * length)
+                    _fetch(y + pixel * y_step, fetch_y * width)
                 inputs = _row_pointers(x, starts + first, remaining, rows)
                 sums, w = filled(0, rows, columns), weights
                 for window_row in range(runs):
@@ -78,7 +77,7 @@ def multiply(columns: int, curve: int, bfloat16: int) -> Function:
                     if remaining > fewer:
                         for k in range(start, start + length):
                             sums = _add_products(sums, inputs, k, w, rows, bfloat16)
-                            if columns > 1:
+                            if columns > 1:  # a narrow tile has no loads to spare
                                 prefetch(ahead)
                             if columns > 2:
                                 prefetch(ahead + 16)

@@ -47,14 +47,12 @@ def floor(x: Value) -> Value:
 
 @unrolled
 def exp(x: Value, sign: int = 1) -> Value:
-    """e^(sign * x) = 2^n * 2^f with n whole and |f| <= 1/2, to 2e-7. Saturates near 2^-100 and 2^100."""
-    power = minimum(100.0, maximum(-100.0, x * (sign * math.log2(math.e))))
-    shifted = power + 1.5 * 2**23  # pushes the fraction out of the mantissa, and leaves n in its low bits
-    fraction = power - (shifted - 1.5 * 2**23)
-    series = splat(1.3276472e-3)
-    for coefficient in (9.6755410e-3, 5.5507133e-2, 2.4022120e-1, 6.9314697e-1, 1.0000001):
+    """e^(sign * x) = 2^n * 2^f with n whole and f from 0 to 1, to 2e-7."""
+    fraction, times_two_to_the_n = llvm.split_exponent(x * (sign * math.log2(math.e)))
+    series = splat(0.0018671307)
+    for coefficient in (0.009017029, 0.055799914, 0.24016445, 0.69315131, 1):
         series = series * fraction + coefficient
-    return (series.viewed(WORDS) + (shifted.viewed(WORDS) << 23)).viewed(FLOATS)
+    return times_two_to_the_n(series)
 
 
 def power(x: Value, exponent: Value) -> Value:

@@ -175,7 +175,7 @@ class Winograd(Layer):
                 inputs = (v + 4 * (point * v_stride + block.run * self.part_step + block.offset), starts, last - first)
                 terms = (block.runs, self.part_step, block.length, block.weights, m_step)
                 sums = (target, -1 if block is blocks[0] else m_step, workspace.limits(), 0, 0, target, m_step)
-                job.append((code, *inputs, *terms, *sums, 0, points, v_stride, m_stride))
+                job.append((code, *inputs, *terms, *sums, 0, 0, points, v_stride, m_stride))
         code = winograd_output(self.tiling.size, self.granule, self.activation.curve)
         epilogue = (
             self.bias + 4 * panel.first,
