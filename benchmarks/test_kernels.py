@@ -1,4 +1,4 @@
-"""Each kernel at a small and a large size beside its peers, from and to NCHW arrays, with weights packed once."""
+"""Each kernel at a small and a large size beside its peers, with both sides given arrays in one memory order."""
 
 from functools import partial
 
@@ -95,22 +95,20 @@ BLOCKS = {
 }
 
 
+@pytest.mark.parametrize("order", ["NCHW", "channels-last"])
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", KERNELS | BLOCKS)
-def test_kernel(name, size, race, options):
+def test_kernel(name, size, order, race, options):
     (channels, side), _ = SIZES[size], torch.set_num_threads(options.threads)
     module, inputs, describe = (KERNELS | BLOCKS)[name](channels, noise(1, channels, side, side))
     op, *arguments = describe(randomised(module, *inputs).state_dict())
+    if order == "channels-last":
+        inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
+        module.to(memory_format=torch.channels_last)
     ours = partial(op.prepare(*arguments, threads=options.threads), *(x.numpy() for x in inputs))
     assert error(ours(), module(*inputs).numpy()) < 1e-4
-    last = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
-    theirs = {"PyTorch": partial(module, *inputs), "PyTorch channels-last": partial(module, *last)}
-    race(
-        "block" if name in BLOCKS else "kernel",
-        f"{name}, {size}",
-        ours,
-        {key: torch.inference_mode()(run) for key, run in theirs.items()},
-    )
+    title = f"{'block' if name in BLOCKS else 'kernel'}, {order}"
+    race(title, f"{name}, {size}", ours, {"PyTorch": torch.inference_mode()(partial(module, *inputs))})
 
 
 @pytest.mark.parametrize("count", [300, 3000, 30000])

@@ -8,6 +8,7 @@ from minidet.errors import MinidetError
 from minidet.kernels.records import Array
 
 FLOAT32 = np.dtype(np.float32)
+NUMBER = (float, int, np.floating, np.integer)
 
 
 def on_gpu(values: Any) -> bool:
@@ -35,7 +36,7 @@ def numbers(values: Any, name: str, *shape: int | None, device: str = "cpu", dty
 
 
 def within(value: Any, name: str, low: float, high: float) -> float:
-    if not isinstance(value, float | int | np.floating | np.integer) or not low <= value <= high:
+    if not isinstance(value, NUMBER) or not low <= value <= high:
         raise MinidetError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")
     return float(value)
 

@@ -1,6 +1,6 @@
 """Places every tensor of a rewritten graph in one arena. Tensors that are never alive together share bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from minidet.graph import Concat, Graph, Input, Node, Slice
 from minidet.kernels.records import View
@@ -26,9 +26,16 @@ def pack(sizes: dict[str, int], lives: dict[str, tuple[int, int]]) -> dict[str, 
 
 
 def plan(
-    graph: Graph, steps: Sequence[Sequence[Node]], unstored: set[str], batch: int = 1
+    graph: Graph,
+    steps: Sequence[Sequence[Node]],
+    unstored: set[str],
+    batch: int = 1,
+    lent: Mapping[str, int] | None = None,
 ) -> tuple[dict[str, View], int]:
-    """Each tensor's view, with addresses counted from 0, and the arena's size in bytes."""
+    """Each tensor's view, with addresses counted from 0, and the arena's size in bytes.
+
+    `lent` gives the addresses of tensors that lie densely in the caller's own memory.
+    """
     inside: dict[str, tuple[str, int]] = {}  # the tensor that holds this one, and at which channel
     for node in graph.nodes.values():
         if isinstance(node.op, Slice):
@@ -60,8 +67,11 @@ def plan(
         name: -(-4 * batch * graph.nodes[name].size[0] * graph.nodes[name].size[1] * strides[name] // 256) * 256
         for name in lives
     }
-    offsets, views = pack(sizes, lives), {}
+    offsets, views = pack({name: size for name, size in sizes.items() if name not in (lent or {})}, lives), {}
+    size = max((offsets[name] + sizes[name] for name in offsets), default=0)
+    for name, address in (lent or {}).items():
+        offsets[name], strides[name] = address, graph.nodes[name].channels
     for node in graph.nodes.values():
         owner, channel = home(node.name)
         views[node.name] = View(offsets.get(owner, 0) + 4 * channel, *node.size, node.channels, strides.get(owner, 0))
-    return views, max(offsets[name] + sizes[name] for name in lives)
+    return views, size

@@ -1,66 +1,26 @@
 """Each kernel and block alone, on NCHW arrays and PyTorch-shaped weights.
 
-Every op also takes `device`, `precision` and `threads`. A block's `weights` is its module's state dict. A call packs
-the weights anew; to time a kernel, `run = op.prepare(x, ...)` does that once, and `run(x)` only computes.
+Every op also takes `device`, `precision` and `threads`. A block's `weights` is its module's state dict. As in PyTorch, a
+result has its input's memory order, and channels-last is the faster one. `run = op.prepare(x, ...)` checks and packs the
+weights once, so that `run(x)` only computes.
 """
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from functools import update_wrapper
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minidet import blocks
 from minidet.arrays import numbers, on_gpu
-from minidet.backends import Target
 from minidet.builder import Builder
 from minidet.errors import MinidetError
-from minidet.graph import Input, Node
+from minidet.graph import Node
 from minidet.kernels.records import Array, Window
+from minidet.op_runner import Op, elementwise, plain
 
 Weights = Mapping[str, Any]
-MAPS = ("x", "deeper", "maps")  # the parameters that are feature maps
-
-
-class Op:
-    def __init__(self, record: Callable[..., Node]):
-        update_wrapper(self, record)
-        self._record = record
-        self.__signature__ = inspect.Signature([*inspect.signature(record).parameters.values()][1:])
-
-    def __call__(self, *arguments: Any, **options: Any) -> Array:
-        run, maps = self._prepare(*arguments, **options)
-        return run(*maps)
-
-    def prepare(self, *arguments: Any, **options: Any) -> Callable[..., Array]:
-        """Takes what a call takes, and returns a function of the maps alone, for one thread at a time."""
-        return self._prepare(*arguments, **options)[0]
-
-    def _prepare(
-        self, *arguments: Any, device: str = "cpu", precision: str = "fp32", threads: int | None = None, **options: Any
-    ) -> tuple[Callable[..., Array], list[Array]]:
-        target, given = Target(device, precision, threads), self.__signature__.bind(*arguments, **options).arguments
-        listed = {name: given[name] if name == "maps" else [given[name]] for name in MAPS if name in given}
-        maps = [
-            numbers(x, name, None, None, None, None, device=device) for name, group in listed.items() for x in group
-        ]
-        if not maps:
-            raise MinidetError("maps must hold at least one array")
-        g = Builder(maps[0].shape[1:])
-        inputs = [g.input, *(g.add_node(None, Input(), [], x.shape[1:]) for x in maps[1:])]
-        given |= {"maps": inputs} if "maps" in given else dict(zip(listed, inputs, strict=True))
-        program = target.prepare(g.finish([self._record(g, **given)]))
-
-        def run(*arrays: Any) -> Array:
-            pairs = zip(arrays, inputs, strict=True)
-            return program.forward(
-                *(numbers(x, "a map", len(arrays[0]), *node.shape, device=device) for x, node in pairs)
-            )[0]
-
-        return run, maps
 
 
 def _array(values: Any, name: str, *shape: int | None) -> Array:
-    values = values.get() if on_gpu(values) else values.detach().cpu() if hasattr(values, "detach") else values
+    values = values.get() if on_gpu(values) else plain(values)
     return numbers(values, name, *(shape or [None] * getattr(values, "ndim", 1)))
 
 
@@ -139,7 +99,7 @@ def inverted_residual(g: Builder, x: Node, weights: Weights, stride: int = 1, ep
     return blocks.inverted_residual(g, x, "block", _side(g, "project.conv.weight"), _whole(stride, "stride"), expansion)
 
 
-@Op
+@elementwise
 def activate(g: Builder, x: Node, activation: str) -> Node:
     return g.activate(x, activation)
 
@@ -222,7 +182,7 @@ def sce(g: Builder, x: Node, weights: Weights) -> Node:
     return blocks.subpixel_context(g, x, "block")
 
 
-@Op
+@elementwise
 def bifpn_fuse(g: Builder, maps: list[Node], weights: Any) -> Node:
     """One weight per map."""
     _bind(g, {"weight": _array(weights, "weights", len(maps))})

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minidet.arrays import numbers, on_gpu, one_of, within
+from minidet.arrays import FLOAT32, numbers, on_gpu, one_of, within
 from minidet.backends import box_kernels
 from minidet.errors import MinidetError
 from minidet.kernels.records import Array, Measure
@@ -15,8 +15,13 @@ INT32 = np.dtype(np.int32)
 
 
 def _checked(boxes: Any, scores: Any, classes: Any, device: str) -> tuple[Array, Array, Array]:
-    boxes = numbers(boxes, "boxes", None, 4, device=device)
-    scores = numbers(scores, "scores", len(boxes), device=device)
+    # On a few hundred boxes, the general checks would cost half as much as the work.
+    ready = type(boxes) is type(scores) is np.ndarray and boxes.dtype is scores.dtype is FLOAT32
+    if not (
+        ready and boxes.shape == (scores.size, 4) and scores.ndim == 1 and boxes.flags.carray and scores.flags.carray
+    ):
+        boxes = numbers(boxes, "boxes", None, 4, device=device)
+        scores = numbers(scores, "scores", len(boxes), device=device)
     if classes is None:
         return boxes, scores, np.zeros(len(boxes), INT32)
     if getattr(classes, "dtype", None) is not INT32:

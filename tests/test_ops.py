@@ -78,6 +78,24 @@ def test_a_mean_in_half_precision_does_not_overflow():
     np.testing.assert_allclose(ops.cag(np.full((1, 16, 80, 80), 20), weights, precision="half"), 0.5, atol=1e-3)
 
 
+@devices
+def test_channels_last_arrays_give_the_same_values(device):
+    maps = [noise(2, 256 >> i, 3 << i, 2 << i) for i in range(3)]
+    module = randomised(Asff([256, 128, 64], 2), *maps)
+    last = [x.contiguous(memory_format=torch.channels_last) for x in maps]
+    assert error(ops.asff(last, module.state_dict(), 2, device=device), module(*maps).numpy()) < 1e-5
+    for x in (last[1], last[2][:, :19], maps[2]):
+        np.testing.assert_array_equal(ops.spp(x, device=device), ops.spp(x.numpy().copy(), device=device))
+        assert error(ops.activate(x, "silu", device=device), functional.silu(x).numpy()) < 1e-6
+
+
+def test_a_repeated_call_sees_changed_weights():
+    weight = np.ones((4, 32, 1, 1), np.float32)
+    before = ops.conv2d(X, weight)
+    weight[2] = 0
+    assert before[:, 2].any() and not ops.conv2d(X, weight)[:, 2].any()
+
+
 def test_prepared_ops_take_any_batch():
     run = ops.spp.prepare(X)
     np.testing.assert_array_equal(run(X[1:]), ops.spp(X)[1:])

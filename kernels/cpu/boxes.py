@@ -12,18 +12,18 @@ import numpy as np
 from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.compiler import Function, helper, routine
 from minidet.kernels.cpu.isa import LANES
-from minidet.kernels.cpu.llvm import WORDS, Value, lift, unrolled
+from minidet.kernels.cpu.llvm import FLOATS, WORDS, Value, lift, select, unrolled
 from minidet.kernels.cpu.overlap import intersection_and_union, overlaps
-from minidet.kernels.cpu.simd import load, splat
+from minidet.kernels.cpu.simd import load, splat, store
 from minidet.kernels.records import Array
 
 __all__ = ["overlaps", "suppress"]
 FEW = 2000  # boxes, below which the tree costs more than it saves
 LABEL, GONE = 4, -(2**31)  # the table's row of class ids, and the id of a suppressed box
-NONE = np.zeros(0, bool)
+NONE, NO_TREE = np.zeros(0, bool), np.zeros(0, np.int64)
 
 
-@routine("i8(f4[:, ::1], f4[::1], u8[::1])")
+@routine("i8(f4[:, ::1], f4[::1], i8[::1])")
 def sort_keys() -> Function:
     """Integers that sort as falling score, then rising index. Returns how many boxes are finite."""
 
@@ -32,7 +32,7 @@ def sort_keys() -> Function:
         for i in range(len(scores)):
             if math.isfinite(float(boxes[i, 0]) + boxes[i, 1] + boxes[i, 2] + boxes[i, 3] + scores[i]):
                 bits = np.int64(np.float32(scores[i] + 0).view(np.uint32))
-                keys[count] = (bits if bits >> 31 else bits ^ 0x7FFFFFFF) << 32 | i
+                keys[count] = (bits & 0x7FFFFFFF if bits >> 31 else ~bits) << 32 | i
                 count += 1
         return count
 
@@ -46,11 +46,15 @@ def _touching(table: Any, step: Any, at: Any, box: Any) -> Value:
 
 
 @unrolled
-def _overlapping(table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any) -> Value:
+def _overlapping(table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any, final: Any) -> Any:
+    """Strikes out the boxes that overlap too much if that is `final`, or else returns them as bits."""
     *others, labels = (load(table + (row * step + at)) for row in range(5))
     shared, union = intersection_and_union([splat(side) for side in box], others)
     alike = llvm.emit("icmp_signed", "==", labels.viewed(WORDS), lift(label, WORDS))
-    return llvm.lane_bits(alike & (shared / union > threshold))
+    hits = alike & (shared / union > threshold)
+    struck = select(final, select(hits, lift(GONE, WORDS).viewed(FLOATS), labels), labels)
+    store(table + (LABEL * step + at), struck)
+    return select(final, 0, llvm.lane_bits(hits))
 
 
 _lowest_bit: Function = unrolled(llvm.lowest_bit)
@@ -84,32 +88,35 @@ def _grow_tree(table: Array, labels: Array, start: int, end: int) -> int:
     return start
 
 
-@routine("i8[::1](f4[:, ::1], i4[::1], u8[::1], i8[::1], f4, f8, b1[::1])")
+@routine("i8(f4[:, ::1], i4[::1], i8[::1], i8[::1], f4, f8, b1[::1])")
 def strike_out() -> Function:
-    """`layout` lists the ranks in the order of the tree's leaves. If it is empty there is no tree."""
+    """`layout` lists the ranks in the order of the tree's leaves. If it is empty there is no tree.
+
+    The survivors' indices replace the first keys, and their count is returned.
+    """
 
     def run(
         boxes: Array, classes: Array, keys: Array, layout: Array, threshold: float, beta: float, suppressors: Array
-    ) -> Array:
+    ) -> int:
         count = len(keys)
         leaves = (count + LANES - 1) // LANES * LANES
         step = leaves + (leaves // (LANES - 1) + 16 * LANES if len(layout) else 0)
-        table, slots, kept = np.empty((5, step), np.float32), np.empty(count, np.int64), np.empty(count, np.int64)
+        table, slots = np.empty((5, step), np.float32), np.empty(count, np.int64)
         labels, pending = table[LABEL].view(np.int32), np.empty(16 * LANES, np.int64)
         for slot in range(step):
             table[0, slot] = table[1, slot] = np.inf
             table[2, slot] = table[3, slot] = -np.inf
         for slot in range(count):
             rank = layout[slot] if len(layout) else slot
-            index = np.int64(keys[rank]) & 0xFFFFFFFF
+            index = keys[rank] & 0xFFFFFFFF
             slots[rank], labels[slot] = slot, classes[index]
             for row in range(4):
                 table[row, slot] = boxes[index, row]
         top, found = _grow_tree(table, labels, 0, leaves) if len(layout) else 0, 0
         for rank in range(count):
-            index, slot = np.int64(keys[rank]) & 0xFFFFFFFF, slots[rank]
+            index, slot = keys[rank] & 0xFFFFFFFF, slots[rank]
             alive, labels[slot] = labels[slot] != GONE, GONE
-            kept[found], found = index, found + alive
+            keys[found], found = index, found + alive
             if not (suppressors[index] if len(suppressors) else alive):
                 continue
             box = (boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3])
@@ -127,13 +134,13 @@ def strike_out() -> Function:
                         )
                     continue
                 for at in range(first, first + 1 if len(layout) else leaves, LANES):
-                    bits = _overlapping(table, step, at, box, classes[index], threshold)
+                    bits = _overlapping(table, step, at, box, classes[index], threshold, beta == 0)
                     while bits:
                         hit, bits = at + _lowest_bit(bits), bits & bits - 1
                         other = (table[0, hit], table[1, hit], table[2, hit], table[3, hit])
-                        if beta == 0 or _distance_iou(box, other, beta) > threshold:
+                        if _distance_iou(box, other, beta) > threshold:
                             labels[hit] = GONE
-        return kept[:found]
+        return found
 
     return run
 
@@ -152,12 +159,10 @@ def _neighbourly_order(boxes: Array) -> Array:
 def suppress(
     boxes: Array, scores: Array, classes: Array, threshold: float, beta: float = 0, suppressors: Array | None = None
 ) -> Array:
-    keys = np.empty(len(scores), np.uint64)
+    keys = np.empty(len(scores), np.int64)
     keys = keys[: sort_keys()(boxes, scores, keys)]
     keys.sort()
-    ranks = keys.view(np.int64)
-    layout = _neighbourly_order(boxes.take(ranks & 0xFFFFFFFF, 0)) if len(keys) > FEW else ranks[:0]
-    kept: Array = strike_out()(
-        boxes, classes, keys, layout, threshold, beta, NONE if suppressors is None else suppressors
-    )
-    return kept
+    layout = _neighbourly_order(boxes.take(keys & 0xFFFFFFFF, 0)) if len(keys) > FEW else NO_TREE
+    return keys[
+        : strike_out()(boxes, classes, keys, layout, threshold, beta, NONE if suppressors is None else suppressors)
+    ]

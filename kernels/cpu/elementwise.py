@@ -9,7 +9,7 @@ from minidet.kernels.cpu.compiler import Floats, Function, Ints, kernel
 from minidet.kernels.cpu.epilogue import activate
 from minidet.kernels.cpu.isa import LANES
 from minidet.kernels.cpu.simd import exp, load, splat, store, sum_lanes
-from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace
+from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut
 from minidet.kernels.records import Activation, Array, View
 
 
@@ -46,8 +46,8 @@ def weighted_add(
     if len(inputs) == 1:
         inputs, factors = [*inputs] * 2, [factors[0] / 2] * 2
     pairs = [workspace.keep(np.array([factors[0] if i == 1 else 1, factors[i]])) for i in range(1, len(inputs))]
-    phase = Phase()
-    for first, last in _bands(workspace, y):
+    phase, pieces = Phase(), ceil_div(y.pixels * y.channels, 32_000) if inputs[2:] else 0  # y stays in the cache
+    for first, last in cut(y.pixels, pieces) if pieces > 8 else _bands(workspace, y):
         job, total = Job(), inputs[0]
         for index, (term, pair) in enumerate(zip(inputs[1:], pairs, strict=True), 2):
             applied = activation if index == len(inputs) else Activation()
@@ -85,11 +85,11 @@ def gated(workspace: Workspace, x: View, gate: View, y: View, activation: Activa
 
 @kernel
 def softmax_blend(count: int) -> Function:
-    """y = the sum of softmax(logits)[i] * map i. `maps` holds each map's distance from y, and its step."""
+    """y = the sum of softmax(logits)[i] * map i. `maps` holds each map's address and step."""
 
     def run(
         logits: Floats, logit_step: int, maps: Ints, shares: Floats,
-        y: Floats, y_step: int, channels: int, first: int, last: int,
+        y: Floats, y_address: int, y_step: int, channels: int, first: int, last: int,
     ) -> None:  # fmt: skip
         for pixel in range(first, last):
             own, largest = logits + pixel * logit_step, -inf
@@ -103,17 +103,30 @@ def softmax_blend(count: int) -> Function:
             for c in range(0, channels, LANES):
                 mixed = splat(0)
                 for i in range(count):
-                    mixed = mixed + load(y + (maps[2 * i] + pixel * maps[2 * i + 1] + c)) * load(shares + i * LANES)
+                    mixed = mixed + load(y + ((maps[2 * i] - y_address) // 4 + pixel * maps[2 * i + 1] + c)) * load(
+                        shares + i * LANES
+                    )
                 store(y + (pixel * y_step + c), mixed * scale, channels - c)
 
     return run
 
 
+@kernel
+def note_map() -> Function:
+    """An address may be known only when the frame runs, so the table of them is filled then."""
+
+    def run(table: Ints, address: int, step: int) -> None:
+        table[0], table[1] = address, step
+
+    return run
+
+
 def blend(workspace: Workspace, logits: View, inputs: Sequence[View], y: View) -> Phase:
-    maps = workspace.keep(np.array([((x.address - y.address) // 4, x.step) for x in inputs]), np.int64)
-    workspace.reserve(SCRATCH, len(inputs) * LANES)
-    shared = (softmax_blend(len(inputs)), logits.address, logits.step, maps, SCRATCH, y.address, y.step, y.channels)
-    return [[(*shared, first, last)] for first, last in _bands(workspace, y)]
+    shares = workspace.reserve(SCRATCH, 4 * len(inputs))
+    workspace.reserve(shares, len(inputs) * LANES)
+    notes = [(note_map(), SCRATCH + 16 * index, x.address, x.step) for index, x in enumerate(inputs)]
+    shared = (softmax_blend(len(inputs)), logits.address, logits.step, SCRATCH, shares, y.address, y.address, y.step)
+    return [[*notes, (*shared, y.channels, first, last)] for first, last in _bands(workspace, y)]
 
 
 @kernel

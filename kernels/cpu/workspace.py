@@ -1,5 +1,6 @@
 """The memory that prepared calls point into, and the ways to cut work into jobs."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -40,10 +41,14 @@ def cut(total: int, parts: int, granule: int = 1) -> list[tuple[int, int]]:
     return list(pairwise(min(total, units * part // parts * granule) for part in range(parts + 1)))
 
 
-def aligned_zeros(size: int) -> Array:
+def aligned_empty(size: int, make: Callable[..., Array] = np.empty) -> Array:
     """`size` bytes that start on a cache line and end in slack."""
-    raw = np.zeros(size + SLACK + 64, np.uint8)
+    raw = make(size + SLACK + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][:size]
+
+
+def aligned_zeros(size: int) -> Array:
+    return aligned_empty(size, np.zeros)
 
 
 class Workspace:

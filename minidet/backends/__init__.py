@@ -49,6 +49,10 @@ class Program(ABC):
     def forward(self, *inputs: Array) -> list[Array]:
         """Contiguous float32 (N,C,H,W) to the graph's outputs, laid out likewise."""
 
+    def forward_channels_last(self, *inputs: Array) -> Array:
+        """For a block with one output: contiguous (N,H,W,C) in, and (N,H,W,C) out."""
+        return self.forward(*(x.transpose(0, 3, 1, 2).copy() for x in inputs))[0].transpose(0, 2, 3, 1)
+
     @abstractmethod
     def detect(self, picture: Array, how: Placement, query: Query, speed: dict[str, float]) -> Array:
         """uint8 pixels, (H,W,3) in BGR or (H,W), to rows of x1, y1, x2, y2, score, class. Adds its times to `speed`."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from math import inf, prod
 from typing import assert_never
@@ -17,7 +17,7 @@ from minidet.kernels.cpu import decode, elementwise, movement, pooling, resize
 from minidet.kernels.cpu.convolution import prepare_convolution
 from minidet.kernels.cpu.layer import CACHE_BYTES, Layer, chain
 from minidet.kernels.cpu.schedule import Schedule
-from minidet.kernels.cpu.workspace import Phase, Workspace, aligned_zeros, argument
+from minidet.kernels.cpu.workspace import Phase, Workspace, aligned_empty, aligned_zeros, argument
 from minidet.kernels.records import NO_VIEW, Array, Placement, Query, View
 from minidet.rewrites import REWRITES, rewrite, same_size_pool, unfold_stem
 
@@ -39,29 +39,29 @@ class CpuProgram(Program):
         self._plan(threads)
 
     def spare(self) -> "CpuProgram":
-        spare = copy.copy(self)
-        spare._plan(1)
-        return spare
+        return copy.copy(self)._plan(1)
 
-    def _plan(self, threads: int) -> None:
-        """Everything but the packed weights."""
+    def _plan(self, threads: int, in_place: bool = False) -> "CpuProgram":
+        """Everything but the packed weights. `in_place` works on the caller's own channels-last arrays."""
         graph, workspace = self.graph, self._workspace
         self._threads = workspace.threads = threads
-        groups = self._group()
+        groups, ends = self._group(), [(name, argument(i)) for i, name in enumerate([*graph.inputs, *graph.outputs])]
         self._unstored = {node.name for group in groups if not _is_cascade(group) for node in group[:-1]}
-        views, size = memory.plan(graph, groups, self._unstored)
+        views, size = memory.plan(graph, groups, self._unstored, lent=dict(ends) if in_place else None)
         self._arena = aligned_zeros(size).view(np.float32)
         self._views = {
-            name: view._replace(address=view.address + self._arena.ctypes.data) for name, view in views.items()
+            name: view._replace(address=view.address + self._arena.ctypes.data * (view.address < argument(0)))
+            for name, view in views.items()
         }
         self.steps = [Step(tuple(group), self._algorithm(group)) for group in groups]
-        given = [(self._views[name], argument(index)) for index, name in enumerate([*graph.inputs, *graph.outputs])]
+        given = [(self._views[name], address) for name, address in ends if not in_place]
         entering = [movement.from_planes(workspace, *pair) for pair in given[: len(graph.inputs)]]
         leaving = [movement.to_planes(workspace, *pair) for pair in given[len(graph.inputs) :]]
         stages = [entering, *map(self._prepare, groups), leaving]
         self._ends = list(accumulate(map(len, stages)))
         self._schedule = Schedule([phase for stage in stages for phase in stage], workspace)
         self._placer = lru_cache(8)(_placer)
+        return self
 
     def _group(self) -> list[list[Node]]:
         groups: list[list[Node]] = []
@@ -134,6 +134,20 @@ class CpuProgram(Program):
         for arrays in zip(*inputs, *outputs, strict=True):
             self._schedule.run(*arrays)
         return outputs
+
+    @cached_property
+    def _in_place(self) -> "CpuProgram":
+        return copy.copy(self)._plan(self._threads, in_place=True)
+
+    def forward_channels_last(self, *inputs: Array) -> Array:
+        """A block's one output. The caller's arrays have no slack, so their pixels must be whole register tiles."""
+        if any(x.shape[3] % 64 for x in inputs):
+            return super().forward_channels_last(*inputs)
+        node = self.graph.nodes[self.graph.outputs[0]]
+        y = aligned_empty(4 * len(inputs[0]) * prod(node.shape)).view(np.float32).reshape(-1, *node.size, node.channels)
+        for arrays in zip(*inputs, y, strict=True):
+            self._in_place._schedule.run(*arrays)
+        return y
 
     def detect(self, picture: Array, how: Placement, query: Query, speed: dict[str, float]) -> Array:
         with timed(speed, "preprocess"):
