@@ -1,6 +1,5 @@
 """Picks a convolution's algorithm by estimated cycles. Nothing is timed, so every run gives the same numbers."""
 
-import os
 from math import inf
 
 from minidet.kernels.cpu.amx import Tiles
@@ -12,15 +11,11 @@ from minidet.kernels.cpu.winograd import Tiling, Winograd
 from minidet.kernels.cpu.workspace import Workspace, ceil_div, round_up
 from minidet.kernels.records import Filters
 
-TILINGS = [
-    Tiling(size + 1 - taps, taps)
-    for size in range(3, 1 + int(os.environ.get("K5", 8)))
-    for taps in (2, 3, 4)
-    if size > taps
-]
+TILINGS = [Tiling(size + 1 - taps, taps) for size in range(3, 9) for taps in (2, 3, 4) if size > taps]
 DEEPEST = {7: 2048, 8: 128}  # channels, in all parts, up to which these larger tiles keep well within the fp32 bound
-STREAM_BYTES_PER_CYCLE = float(os.environ.get("K6", 5))  # at which a core reads weights that are not in its cache
-TRANSFORM_CYCLES = float(os.environ.get("K7", 0.9))  # for one vector at one point, per point along the tile's side
+STREAM_BYTES_PER_CYCLE = 5  # at which a core reads weights that are not in its cache
+UNHIDDEN = 0.5  # the share of that time which the products do not hide
+TRANSFORM_CYCLES = 0.9  # for one vector at one point, per point along the tile's side
 
 
 def prepare_convolution(workspace: Workspace, filters: Filters, height: int, width: int, precision: str) -> Layer:
@@ -32,7 +27,8 @@ def prepare_convolution(workspace: Workspace, filters: Filters, height: int, wid
     columns = ceil_div(count, LANES)
 
     def product_cycles(rows: int, depth: int) -> float:
-        return depth * columns * max(round_up(rows, 2) / 2, 4 * LANES / STREAM_BYTES_PER_CYCLE)
+        streaming = 4 * LANES / STREAM_BYTES_PER_CYCLE
+        return depth * columns * (max(round_up(rows, 2) / 2, streaming) + UNHIDDEN * streaming)
 
     def winograd_cycles(tiling: Tiling) -> float:
         tiles, parts = (
@@ -49,6 +45,6 @@ def prepare_convolution(workspace: Workspace, filters: Filters, height: int, wid
         on_tiles = Tiles.cycles(filters, height * width, precision == "fp32", STREAM_BYTES_PER_CYCLE)
     if precision != "strict" and filters.groups == 1 and tall * wide > 1:
         best = min(TILINGS, key=winograd_cycles)
-        if winograd_cycles(best) < float(os.environ.get("K8", 1)) * min(direct, on_tiles):
+        if winograd_cycles(best) < min(direct, on_tiles):
             return Winograd(workspace, filters, best)
     return Tiles(workspace, filters, precision == "fp32") if on_tiles < direct else Direct(workspace, filters, bfloat16)

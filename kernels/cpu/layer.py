@@ -1,6 +1,5 @@
 """Layers that can produce any band of their output rows, and chains of them that never leave the cache."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -9,7 +8,7 @@ import numpy as np
 from minidet.kernels.cpu.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
 from minidet.kernels.records import NO_VIEW, Array, Filters, View, Window
 
-CACHE_BYTES = int(os.environ.get("K0", 640)) << 10  # the part of a core's L2 cache that a job plans to fill
+CACHE_BYTES = 640 << 10  # the part of a core's L2 cache that a job plans to fill
 
 
 class Layer(ABC):

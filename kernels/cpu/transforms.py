@@ -3,7 +3,6 @@
 A tile of the input and each filter are evaluated at a few points, multiplied there, and interpolated back.
 """
 
-import os
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -124,10 +123,8 @@ def _transform_input(
                 if guarded:
                     yield load_or_zero(address, within(row + i * stride, height) & within(column + j * stride, width))
                 else:
-                    if os.environ.get("K9") != "0" and j > 1:
-                        prefetch(
-                            address + size * stride * step
-                        )  # tiles hop between too many rows for the CPU to foresee
+                    if j > 1:  # a tile reads too many rows at once for the CPU to foresee the next
+                        prefetch(address + size * stride * step)
                     yield load(address)
 
         across, places = [_apply(matrix, [*pixels(i)]) for i in range(size)], _places(v, v_stride, size)
@@ -173,8 +170,7 @@ def _transform_output(
         def write(i: int = i, skip: Value = skip, target: Value = target) -> None:
             line = [[value + bias] for value in _apply(matrix, [column[i] for column in down])]
             for _, ahead in zip(line, walk(target + 2 * outputs * y_step, y_step), strict=False):
-                if os.environ.get("K9") != "0":
-                    prefetch(ahead)
+                prefetch(ahead)
             finish(line, curve, limits, skip, residual_step, target, y_step, columns, count)
 
         branch(rows > i, write, lambda: None)

@@ -5,7 +5,6 @@ A part that is a tap short is zero at the last point, so that product is left ou
 """
 
 import ctypes
-import os
 from itertools import groupby, product
 from typing import NamedTuple
 
@@ -105,19 +104,8 @@ class Winograd(Layer):
         return Panel(first, count, batches)
 
     def _chunk(self) -> int:
-        """Tiles transformed at a time: as many as the cache holds, yet enough to be worth streaming the weights."""
-        fitting = CACHE_BYTES // (4 * self.points * (self.depth + PANEL))
-        if self.weight_bytes > CACHE_BYTES:
-            return round_up(
-                max(
-                    fitting,
-                    int(os.environ.get("K1", 30))
-                    if self.weight_bytes > float(os.environ.get("K3", 8e6))
-                    else int(os.environ.get("K2", 12)),
-                ),
-                self.rows,
-            )
-        return round_up(min(max(fitting // 2, 12), int(os.environ.get("K4", 12))), self.rows)
+        """Tiles transformed at a time: few, to stay in the cache, but more if the weights come from main memory."""
+        return round_up(30 if self.weight_bytes > 8 << 20 else 18, self.rows)
 
     def phases(self, x: View, y: View, residual: View) -> list[Phase]:
         workspace = self.workspace
