@@ -47,7 +47,7 @@ def rivals(graph, x, folder, options):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_network(name, race, options, request, tmp_path):
+def test_beside_peers(name, race, options, request, tmp_path):
     detector = opened(name, request, precision=options.precision, threads=options.threads, imgsz=options.imgsz)
     graph, x = detector.model.network().graph, sample_input(detector.model, detector.imgsz).repeat(options.batch, 0)
     exact = evaluate(graph, x[:1].astype(np.float64))

@@ -13,7 +13,9 @@ from tests.kernel_cases import RandomBuilder, error
 
 
 def random_graph(random):
-    g = RandomBuilder((random.choice([3, 8, 19]), random.randrange(90, 200), random.randrange(9, 50)), activation="leaky")
+    g = RandomBuilder(
+        (random.choice([3, 8, 19]), random.randrange(90, 200), random.randrange(9, 50)), activation="leaky"
+    )
     maps = [g.input]
     for index in range(random.randrange(2, 8)):
         x, name = maps[-1] if random.random() < 0.8 else random.choice(maps), f"layer{index}"

@@ -203,6 +203,11 @@ def interleave(a: Value, b: Value, half: int) -> Value:
     return emit("shuffle_vector", a, b, WORDS([half * LANES // 2 + i // 2 + i % 2 * LANES for i in range(LANES)]))
 
 
+def deinterleave(a: Value, b: Value, odd: int) -> Value:
+    """The even (0) or odd (1) lanes of a and then b."""
+    return emit("shuffle_vector", a, b, WORDS([2 * i + odd for i in range(LANES)]))
+
+
 def lane_bits(mask: Value) -> Value:
     """A vector of conditions as the bits of an integer."""
     return emit("zext", mask.viewed(ir.IntType(LANES)), INT64)

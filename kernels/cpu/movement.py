@@ -8,7 +8,7 @@ from minidet.kernels.cpu import llvm
 from minidet.kernels.cpu.compiler import Call, Floats, Function, Ints, kernel
 from minidet.kernels.cpu.isa import LANES
 from minidet.kernels.cpu.layer import Layer
-from minidet.kernels.cpu.llvm import Value, branch, unrolled
+from minidet.kernels.cpu.llvm import Value, branch, select, unrolled
 from minidet.kernels.cpu.simd import load, minimum, splat, store, store_tile
 from minidet.kernels.cpu.workspace import Job, Phase, Workspace
 from minidet.kernels.records import Array, View, Window
@@ -95,10 +95,56 @@ def pick() -> Function:
     return run
 
 
+@unrolled
+def _spread_cell(x: Any, y: Any, step: Any, width: Any, up: int, rows: Any, columns: Any, count: Any) -> None:
+    """Parting even lanes from odd ones, once for each bit of a place in the cell, sorts the values by that place."""
+    lines = [load(x + index * LANES) for index in range(up * up)]
+    for _ in range((up * up).bit_length() - 1):
+        lines = [llvm.deinterleave(a, b, odd) for odd in (0, 1) for a, b in zip(lines[::2], lines[1::2], strict=True)]
+    for i in range(up):
+        store_tile(
+            y + i * width * step,
+            [[line] for line in lines[i * up : (i + 1) * up]],
+            step,
+            select(rows > i, columns, 0),
+            count,
+        )
+
+
+@kernel
+def pixel_shuffle(up: int) -> Function:
+    def run(
+        x: Floats,
+        x_step: int,
+        x_width: int,
+        y: Floats,
+        y_step: int,
+        height: int,
+        width: int,
+        channels: int,
+        first: int,
+        last: int,
+    ) -> None:
+        for row in range(first, last, up):
+            for column in range(0, width, up):
+                source, target = x + (row // up * x_width + column // up) * x_step, y + (row * width + column) * y_step
+                for c in range(0, channels, LANES):
+                    _spread_cell(
+                        source + c * up * up, target + c, y_step, width, up, height - row, width - column, channels - c
+                    )
+
+    return run
+
+
 def rearrange(workspace: Workspace, x: View, y: View, sources: Array, down: int) -> Phase:
     """sources (up, up, C, 3) holds each value's row and column within a cell of x, and its channel."""
+    up, order = len(sources), np.arange(sources[..., 0].size).reshape(y.channels, *sources.shape[:2]).transpose(1, 2, 0)
+    # Its last vectors would reach far past a pixel whose channels they do not fill.
+    if up in (2, 4) and down == 1 and not y.channels % LANES and np.array_equal(sources[..., 2], order):
+        whole = (pixel_shuffle(up), x.address, x.step, x.width, y.address, y.step, y.height, y.width, y.channels)
+        return [[(*whole, *rows)] for rows in workspace.share(y.height, y.pixels * y.channels / 8, up)]
     offsets = workspace.keep(sources @ np.array([x.width * x.step, x.step, 1]), np.int64)
-    shared = (pick(), x.address, x.step, x.width, offsets, len(sources), down, y.address, y.step, y.width, y.channels)
+    shared = (pick(), x.address, x.step, x.width, offsets, up, down, y.address, y.step, y.width, y.channels)
     return [[(*shared, *rows)] for rows in workspace.share(y.height, y.pixels * y.channels)]
 
 
