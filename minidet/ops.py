@@ -1,8 +1,8 @@
 """Each kernel and block alone, on NCHW arrays and PyTorch-shaped weights.
 
-Every op also takes `device`, `precision` and `threads`. A block's `weights` is its module's state dict. As in PyTorch, a
-result has its input's memory order, and channels-last is the faster one. `run = op.prepare(x, ...)` checks and packs the
-weights once, so that `run(x)` only computes.
+Every op also takes `device`, `precision` and `threads`. A block's `weights` is its module's state dict. As in
+PyTorch, a result has its input's memory order, and channels-last is the faster one. `run = op.prepare(x, ...)` checks
+and packs the weights once, so that `run(x)` only computes.
 """
 
 from collections.abc import Mapping, Sequence

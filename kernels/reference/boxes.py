@@ -61,7 +61,7 @@ def _rotated(a: Array, b: Array) -> Array:
     """One pair. In b's own frame, a's outline is clipped against b's four straight edges."""
 
     def turned(points: Array, angle: float) -> Array:
-        return points @ np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        return np.asarray(points @ np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]))
 
     size_a, size_b = np.maximum(a[2:4], 0), np.maximum(b[2:4], 0)
     corners = turned(np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * size_a / 2, a[4] - b[4])

@@ -1,6 +1,8 @@
 """The command line. Each command is a module with `add_arguments` and `run`, imported only when it is chosen."""
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import os
@@ -65,6 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("OPENBLAS_THREAD_TIMEOUT", "4"),
     ):
         os.environ.setdefault(name, value)
+    # Importing Numba makes many objects and no garbage, and searching them would take a fifth of a short run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     warnings.filterwarnings("ignore", module="PIL")
     log = logging.getLogger("minidet")
     log.handlers = [logging.StreamHandler()]

@@ -23,11 +23,11 @@ class Gam(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         mask = self.channel_attention(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-        x = x * (mask.sigmoid() if self.channel_sigmoid else mask)
-        gate: Tensor = self.spatial_attention(x).sigmoid()
+        y: Tensor = x * (mask.sigmoid() if self.channel_sigmoid else mask)
+        gate: Tensor = self.spatial_attention(y).sigmoid()
         if self.shuffle:
             gate = torch.unflatten(gate, 1, (4, -1)).transpose(1, 2).flatten(1, 2)
-        return x * gate
+        return y * gate
 
 
 class Ssf(nn.Module):
