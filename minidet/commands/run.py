@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from itertools import groupby
@@ -81,7 +81,7 @@ def _print(record: formats.Record, line: str, as_json: bool) -> None:
     sys.stdout.flush()
 
 
-def _saved(outcomes: Iterable[Outcome], folder: Path, advance: Callable[[], None]) -> Iterator[formats.Record]:
+def _saved(outcomes: Iterable[Outcome], folder: Path) -> Iterator[formats.Record]:
     """Each record, once its files are written."""
     for _, of_one_source in groupby(outcomes, lambda outcome: outcome.record["source"]):
         with ExitStack() as open_video:
@@ -96,7 +96,6 @@ def _saved(outcomes: Iterable[Outcome], folder: Path, advance: Callable[[], None
                     yield record
                 except GeneratorExit:  # the run is ending early; the video so far is still worth closing
                     return
-        advance()
 
 
 def _identity(args: argparse.Namespace, job: Job, saves: set[str]) -> dict[str, Any]:
@@ -140,12 +139,13 @@ def run(args: argparse.Namespace) -> int:
         frames = (frame for source in expand(args.sources) if source.name not in done for frame in frames_of(source))
         outcomes = cluster_map(job, frames, args.scheduler) if args.scheduler else detector.map(job, frames)
         stack.enter_context(closing(outcomes))  # type: ignore[type-var]
-        advance = stack.enter_context(terminal.progress(total - len(done)))
-        for record in stack.enter_context(closing(_saved(outcomes, folder, advance))):  # type: ignore[type-var]
+        advance = stack.enter_context(terminal.progress(total and total - len(done)))
+        for record in stack.enter_context(closing(_saved(outcomes, folder))):  # type: ignore[type-var]
             line = json.dumps(record)
             if book:
                 book.append(line)
             report(record, line)
+            advance()
         if book:
             if "csv" in saves:
                 formats.write_csv(folder / journal.TABLE, book.records())

@@ -30,14 +30,15 @@ LONGEST_SIDE = {
 }
 
 
-def mirror_root(sources: Iterable[Source]) -> tuple[Path, int]:
-    """The folder whose layout the outputs copy, and the number of sources."""
-    here, common, count = Path.cwd(), None, 0
+def mirror_root(sources: Iterable[Source]) -> tuple[Path, int | None]:
+    """The folder whose layout the outputs copy, and the number of pictures unless there is video."""
+    here, common, kinds = Path.cwd(), None, Counter[str]()
     for source in sources:
-        count += 1
+        kinds[source.kind] += 1
         if source.kind in ("image", "video"):
             folder = os.path.dirname(os.path.abspath(source.name))
             common = folder if common in (None, folder) else os.path.commonpath([str(common), folder])
+    count = None if kinds["video"] or kinds["camera"] else kinds.total()
     return here if common is None or Path(common).is_relative_to(here) else Path(common).parent, count
 
 
