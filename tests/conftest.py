@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # test processes run side by side, and idle OpenMP threads spin
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -49,9 +49,11 @@ def test_tiles_find_what_the_whole_frame_is_too_coarse_for(detector):
     height, width = scene.shape[:2]
     frame = cv2.copyMakeBorder(scene, height, height, 2 * width, width, cv2.BORDER_CONSTANT, value=(90, 90, 90))
     found = np.array(boxes(detector, frame, tile=width, overlap=0.5))
-    assert (minidet.box_iou(np.array(boxes(detector))[:, :4] + [2 * width, height] * 2, found[:, :4]) > 0.5).sum(
-        1
-    ).tolist() == [1, 1]
+    expected = np.array(boxes(detector))
+    same = (minidet.box_iou(expected[:, :4] + [2 * width, height] * 2, found[:, :4]) > 0.5) & (
+        expected[:, 5:] == found[:, 5]
+    )
+    assert same.sum(1).tolist() == [1, 1] and not boxes(detector, frame)
 
 
 def test_a_failure_cannot_pass_for_an_empty_picture(detector):

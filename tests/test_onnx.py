@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import minidet
 from minidet.backends import Target
+from minidet.memory import computed
 from minidet.onnx_import.lowering import Lowering
 from minidet.rewrites import rewrite
 from tests.kernel_cases import error
@@ -40,7 +41,7 @@ def exported(module, x, path, **options):
 def work(detector):
     """The steps that cost time, by kind."""
     graph = rewrite(detector.model.network((96, 160)).graph)
-    return Counter(type(node.op).__name__ for node in graph.nodes.values() if np.prod(node.size) > 1)
+    return Counter(type(node.op).__name__ for node in computed(graph) if np.prod(node.size) > 1)
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
@@ -162,6 +163,7 @@ def node_cases():
             yield file, *arrays
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from making the cases
 @pytest.mark.parametrize("device", ["cpu", "numpy"])
 def test_onnx_node_cases(device):
     """The first input is the map and the others are constants. A case that we refuse does not count as run."""

@@ -65,8 +65,7 @@ def start_sceptical(model: Detector, class_count: int) -> None:
                 layer.bias.data[:] = -6
 
 
-def main(arguments: list[str] | None = None) -> list[float]:
-    """Train, write the checkpoint, and return each step's loss."""
+def main(arguments: list[str] | None = None) -> None:
     args = parse(arguments)
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)
@@ -117,7 +116,6 @@ def main(arguments: list[str] | None = None) -> list[float]:
             unfinished = args.out.with_name(args.out.name + ".part")
             torch.save({"model": average.module.state_dict(), "anchors": model.anchors, **facts}, unfinished)
             unfinished.replace(args.out)
-    return [float(terms.sum()) for terms in history]
 
 
 if __name__ == "__main__":
