@@ -21,7 +21,8 @@ Weights = Mapping[str, Any]
 
 def _array(values: Any, name: str, *shape: int | None) -> Array:
     values = values.get() if on_gpu(values) else plain(values)
-    return numbers(values, name, *(shape or [None] * getattr(values, "ndim", 1)))
+    # A copy, since a prepared op outlives this call and the caller may change the array.
+    return numbers(values, name, *(shape or [None] * getattr(values, "ndim", 1))).copy()
 
 
 def _bind(g: Builder, weights: Weights, activation: str = "silu", eps: float = 1e-5) -> None:

@@ -96,6 +96,14 @@ def test_a_repeated_call_sees_changed_weights():
     assert before[:, 2].any() and not ops.conv2d(X, weight)[:, 2].any()
 
 
+@devices
+def test_a_kept_call_does_not_follow_the_callers_array(device):
+    weight = np.ones((5, 32, 1, 1), np.float32)
+    original, before = weight.copy(), ops.conv2d(X, weight, device=device)
+    weight[:] = 0
+    np.testing.assert_array_equal(ops.conv2d(X, original, device=device), before)
+
+
 def test_prepared_ops_take_any_batch():
     run = ops.spp.prepare(X)
     np.testing.assert_array_equal(run(X[1:]), ops.spp(X)[1:])
