@@ -131,7 +131,8 @@ class Detector:
 
         The first frames take all cores in turn. In a long run each core takes whole frames, and never waits.
         """
-        threads = min(self.target.thread_count, usable_cores())
+        cores = usable_cores()
+        threads = min(self.target.threads or cores, cores)
         long_run = 2 * threads if 1 < threads <= MOST_WORKERS else inf
         marked = (replace(frame, crowded=index >= long_run) for index, frame in enumerate(items))
         return ordered_map(function, marked, min(threads, MOST_WORKERS))

@@ -23,8 +23,6 @@ _recent = threading.local()
 
 def plain(value: Any) -> Any:
     """PyTorch's tensors as NumPy's arrays, sharing their memory."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
     return value.detach().cpu().numpy() if hasattr(value, "detach") else value
 
 

@@ -59,7 +59,8 @@ class Selector:
             if not isinstance(value := getattr(settings, name), bool | None) and within(value, name, low, high) % 1:
                 raise MinidetError(f"{name} must be a whole number, not {value}")
         self._filters = bool(settings.class_conf) or settings.classes is not None
-        rule = (settings.iou, (card.diou_beta or 1) * (self.method == "diou"), bool(settings.agnostic_nms))
+        self._beta = card.diou_beta or 1
+        rule = (settings.iou, self._beta * (self.method == "diou"), bool(settings.agnostic_nms))
         plain = self.method in ("greedy", "diou") and not self._filters
         self.query = Query(tuple(heads), self.lowest, bool(multi_label), rule if plain else None)
 
@@ -86,8 +87,7 @@ class Selector:
         classes = np.zeros(len(rows), np.int32) if self.settings.agnostic_nms else rows[:, 5].astype(np.int32)
         method, _, decay = self.method.partition("-")
         if method in suppression.METHODS:
-            beta = self.card.diou_beta or 1
-            return rows[suppression.nms(boxes, scores, iou, classes, device, method=method, beta=beta)]
+            return rows[suppression.nms(boxes, scores, iou, classes, device, method=method, beta=self._beta)]
         if method == "wbf":
             kept, corners, scores = suppression.fuse_clusters(boxes, scores, classes, iou, device, np.ones(1), False)
             return np.column_stack([corners, scores, rows[kept, 5]])

@@ -105,9 +105,9 @@ class CpuProgram(Program):
             if _is_cascade(group):
                 return [pooling.cascade(workspace, maps, same_size_pool(node))]
             return [chain([self._layers[member.name] for member in group], maps, second)]
+        if node.name in self._layers:
+            return self._layers[node.name].phases(x, y, second)
         match op := node.op:
-            case ops.Conv() | ops.MaxPool():
-                return self._layers[node.name].phases(x, y, second)
             case ops.GlobalPool(kind):
                 return pooling.global_pool(workspace, x, y, kind, second)
             case ops.LayerNorm():
@@ -120,12 +120,10 @@ class CpuProgram(Program):
                 return [elementwise.blend(workspace, x, inputs[1:], y)]
             case ops.Upsample(factor):
                 return [movement.upsample(workspace, x, y, factor)]
-            case ops.Rearrange() if node.name in self._layers:
-                return self._layers[node.name].phases(x, y, second)
             case ops.Rearrange(sources, down):
                 return [movement.rearrange(workspace, x, y, sources, down)]
-            case ops.Input() | ops.Concat() | ops.Slice() | ops.BatchNorm():
-                raise AssertionError(f"{node.name} takes no work once the graph is rewritten")
+            case ops.Conv() | ops.MaxPool() | ops.Input() | ops.Concat() | ops.Slice() | ops.BatchNorm():
+                raise AssertionError(f"{node.name} is a layer, or takes no work once the graph is rewritten")
             case _:
                 assert_never(op)
 

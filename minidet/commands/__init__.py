@@ -9,7 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import NoReturn
 
 from minidet.errors import InputError, MinidetError
@@ -39,6 +39,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
         parser.set_defaults(command=command.run)
         return parser.parse_intermixed_args(arguments[1:])
+    from importlib import metadata  # slow to import, and no command needs it
+
     parser = Parser("minidet", description="Run, verify and profile YOLO-family detectors.")
     parser.add_argument(
         "--version",

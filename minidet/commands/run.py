@@ -98,12 +98,12 @@ def _saved(outcomes: Iterable[Outcome], folder: Path) -> Iterator[formats.Record
                     return
 
 
-def _identity(args: argparse.Namespace, job: Job, saves: set[str]) -> dict[str, Any]:
+def _identity(args: argparse.Namespace, job: Job) -> dict[str, Any]:
     """All that a resumed run must share with the one that it continues."""
     model, sources = job.detector.model, [public_name(Source(name, "camera")) for name in args.sources]
     card = {f"model {key}": value for key, value in asdict(model.card).items() if key != "options"}
     ran = {"weights": model.fingerprint(), "device": args.device, "precision": args.precision}
-    return {"sources": sources, "saves": sorted(saves - {"csv", "json"}), **ran, **job.settings, **card}
+    return {"sources": sources, "saves": sorted(job.save), **ran, **job.settings, **card}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -132,7 +132,7 @@ def run(args: argparse.Namespace) -> int:
         folder, book, done = args.out or Path("runs"), None, set()
         if saves or args.out or args.resume:
             folder = stack.enter_context(journal.claimed(folder, args.resume))
-            book = journal.Journal(folder, _identity(args, job, saves), args.resume)
+            book = journal.Journal(folder, _identity(args, job), args.resume)
             for record in book.records():
                 done.add(record["source"])
                 report(record, json.dumps(record))
