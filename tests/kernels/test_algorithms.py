@@ -31,6 +31,23 @@ def test_cpu_tiling(tiling, monkeypatch):
     assert taken == [wanted] * 4
 
 
+@pytest.mark.parametrize("tiling", algorithms.TILINGS, ids=lambda tiling: tiling.name)
+def test_cpu_tiling_with_inner_products(tiling, monkeypatch):
+    wanted = algorithms.WinogradAlgorithm(tiling, paired=True)
+    taken = forcing(monkeypatch, lambda usable: usable[usable.index(wanted)])
+    for size, stride in [(tiling.taps, 1), (2 * tiling.taps - 1, 2), ((5, 4), 1)]:
+        check(Case((16, 15, 22), conv(35, size, stride)), "cpu", "fp32")
+    assert taken == [wanted] * 3
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_cpu_tiling_of_many_channels_and_filters(paired, threads, monkeypatch):
+    """Several blocks of terms and panels of filters, which the threads share out."""
+    forcing(monkeypatch, lambda _: algorithms.WinogradAlgorithm(algorithms.Tiling(2, 2), paired))
+    check(Case((208, 9, 10), conv(300, 3, 2)), "cpu", "fp32", threads)
+
+
 def random_layer(random):
     groups = random.choice([1] * 6 + [2, 3, 0])
     channels, filters = (random.choice([1, 3, 15, 16, 17, 32, 40, 64, 70, 130]) for _ in range(2))

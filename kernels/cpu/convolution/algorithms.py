@@ -13,7 +13,8 @@ import numpy as np
 
 from minidet.kernels.cpu.convolution import amx
 from minidet.kernels.cpu.convolution.direct import Direct
-from minidet.kernels.cpu.convolution.inner_product import WIDTH
+from minidet.kernels.cpu.convolution.inner_product import ROWS, WIDTH
+from minidet.kernels.cpu.convolution.paired_winograd import prepare_paired_winograd
 from minidet.kernels.cpu.convolution.pointwise import prepare_pointwise
 from minidet.kernels.cpu.convolution.winograd import Tiling, Winograd
 from minidet.kernels.cpu.depthwise import Depthwise
@@ -26,11 +27,11 @@ from minidet.kernels.records.layers import POINTWISE, Filters, Window
 from minidet.kernels.records.views import NO_VIEW, View
 
 STREAM_BYTES_PER_CYCLE = 5  # at which a core reads weights that are not in its cache
-UNHIDDEN = 0.5  # the share of that time which the products do not hide
+UNHIDDEN = 1  # how much of that time is added even where the products take longer
 TRANSFORM_CYCLES = 0.9  # for one vector at one point, per point along the tile's side
 # The share of a plain product's time that the inner product takes on Zen 5. With few registers, loads limit it.
-PAIRED_SHARE = 0.8 if ISA.registers == 32 else 0.88
-PACK_CYCLES = 7  # that it takes to scale and pack a vector of inputs
+PAIRED_SHARE = 0.72 if ISA.registers == 32 else 0.88
+PACK_CYCLES = 5  # that it takes to scale and pack a vector of inputs
 AMX_EFFICIENCY = 0.5  # the share of AMX's peak that we count on; a guess, since AMX has not been timed
 MOST_CHANNELS = {7: 2048, 8: 128}  # in all parts, up to which these larger tiles keep well within the fp32 bound
 
@@ -43,9 +44,21 @@ class Problem(NamedTuple):
 
     def product_cycles(self, rows: int, depth: int) -> float:
         """Of (rows, depth) . (depth, filters), at two multiply-adds a cycle or the pace at which weights arrive."""
-        streaming = FLOAT_BYTES * LANES / STREAM_BYTES_PER_CYCLE
-        vectors = depth * ceil_div(len(self.filters.weight), LANES)
-        return vectors * (max(round_up(rows, 2) / 2, streaming) + UNHIDDEN * streaming)
+        return _streamed(depth * ceil_div(len(self.filters.weight), LANES), round_up(rows, 2) / 2)
+
+    def paired_cycles(self, rows: int, depth: int) -> float:
+        """The same by the inner product, which also packs each row and scales its results."""
+        if not HAS_SPARE_ADDERS:
+            return inf
+        vectors = round_up(len(self.filters.weight), WIDTH) // LANES
+        packing = PACK_CYCLES * (ceil_div(depth, LANES) + 3) + 1.5 * vectors
+        return _streamed(depth * vectors, PAIRED_SHARE * round_up(rows, ROWS // 2) / 2) + rows * packing
+
+
+def _streamed(vectors: int, cycles: float) -> float:
+    """To use so many vectors of weights for so many cycles each."""
+    streaming = FLOAT_BYTES * LANES / STREAM_BYTES_PER_CYCLE
+    return vectors * (max(cycles, streaming) + UNHIDDEN * streaming)
 
 
 class Algorithm(Protocol):
@@ -89,13 +102,7 @@ class InnerProductAlgorithm:
         return problem.precision != "strict" and problem.filters.groups == 1 and problem.filters.window == POINTWISE
 
     def cycles(self, problem: Problem) -> float:
-        count, channels = problem.filters.weight.shape[:2]
-        if not HAS_SPARE_ADDERS:
-            return inf
-        pixels = problem.height * problem.width
-        padded = problem.product_cycles(round_up(pixels, 5), channels) * round_up(count, WIDTH) / round_up(count, LANES)
-        packing, rescaling = PACK_CYCLES * ceil_div(channels, LANES) + 10, 1.5 * int(count) / LANES  # for each pixel
-        return PAIRED_SHARE * padded + pixels * (packing + rescaling)
+        return problem.paired_cycles(problem.height * problem.width, problem.filters.weight.shape[1])
 
     def prepare(self, constants: Constants, problem: Problem) -> Layer:
         return prepare_pointwise(constants, problem.filters)
@@ -104,12 +111,16 @@ class InnerProductAlgorithm:
 @dataclass(frozen=True)
 class WinogradAlgorithm:
     tiling: Tiling
+    paired: bool = False  # whether its products are inner products
 
     def applies(self, problem: Problem) -> bool:
         filters, window = problem.filters, problem.filters.window
         if problem.precision == "strict" or filters.groups > 1 or window.height * window.width == 1:
             return False
-        depth = len(self.tiling.parts(window)) * filters.weight.shape[1]
+        parts, channels = self.tiling.parts(window), filters.weight.shape[1]
+        if self.paired and (channels % LANES or not any(part.tall and part.wide for part in parts)):
+            return False
+        depth = len(parts) * channels
         return (
             window.stride_y == window.stride_x
             and not window.dilated
@@ -121,10 +132,13 @@ class WinogradAlgorithm:
         tiles = ceil_div(problem.height, tiling.outputs) * ceil_div(problem.width, tiling.outputs)
         vectors = len(tiling.parts(window)) * ceil_div(channels, LANES) + ceil_div(count, LANES)
         transforms = TRANSFORM_CYCLES * tiling.size**3 * tiles * vectors
-        return tiling.products(window) * problem.product_cycles(tiles, channels) + transforms
+        terms = tiling.products(window) * channels // tiling.size**2  # at an average point
+        product = problem.paired_cycles if self.paired else problem.product_cycles
+        return tiling.size**2 * product(tiles, terms) + transforms
 
     def prepare(self, constants: Constants, problem: Problem) -> Layer:
-        return Winograd(constants, problem.filters, self.tiling)
+        prepare = prepare_paired_winograd if self.paired else Winograd
+        return prepare(constants, problem.filters, self.tiling)
 
 
 @dataclass(frozen=True)
@@ -147,7 +161,7 @@ class AmxAlgorithm:
 TILINGS = [Tiling(size + 1 - taps, taps) for size in range(3, 9) for taps in (2, 3, 4) if size > taps]
 ALGORITHMS: list[Algorithm] = [  # of two that cost the same, the earlier wins
     DepthwiseAlgorithm(), DirectAlgorithm(bfloat16=True), DirectAlgorithm(bfloat16=False), AmxAlgorithm(),
-    InnerProductAlgorithm(), *map(WinogradAlgorithm, TILINGS),
+    InnerProductAlgorithm(), *(WinogradAlgorithm(tiling, paired) for tiling in TILINGS for paired in (False, True)),
 ]  # fmt: skip
 
 

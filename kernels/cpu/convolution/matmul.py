@@ -112,15 +112,22 @@ def multiply(columns: int, kind: int, bfloat16: int) -> Function:
     return run
 
 
+def bare_epilogue(workspace: Workspace, y: int, y_step: int, accumulate: bool) -> dict[str, int]:
+    """The arguments for y = sums, or y += sums: no bias, activation or residual."""
+    return {
+        "addend": y, "addend_step": y_step if accumulate else NO_ADDEND, "activation": workspace.settings_of(LINEAR),
+        "residual": 0, "residual_step": 0, "y": y, "y_step": y_step,
+    }  # fmt: skip
+
+
 def plain_product(
     workspace: Workspace, *, x: int, x_step: int, pixels: int, length: int, weights: int, filters: int,
     y: int, y_step: int, accumulate: bool = False,
     runs: int = 1, run_step: int = 0, products: int = 1, x_stride: int = 0, y_stride: int = 0,
 ) -> Call:  # fmt: skip
-    """y = x . weights, or y += that: `multiply` with no bias, activation or residual, on evenly spaced rows."""
+    """y = x . weights, or y += that, on evenly spaced rows."""
     return multiply(ceil_div(filters, LANES), ActivationKind.RELU, False).bind(
         x=x, starts=workspace.starts(1, 0, pixels, x_step), pixels=pixels, runs=runs, run_step=run_step, length=length,
-        weights=weights, filters=filters, addend=y, addend_step=y_step if accumulate else NO_ADDEND,
-        activation=workspace.settings_of(LINEAR), residual=0, residual_step=0, y=y, y_step=y_step,
+        weights=weights, filters=filters, **bare_epilogue(workspace, y, y_step, accumulate),
         prefetch_x=False, prefetch_y=False, products=products, x_stride=x_stride, y_stride=y_stride,
     )  # fmt: skip

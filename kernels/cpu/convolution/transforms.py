@@ -105,6 +105,18 @@ def _apply(matrix: Array, vectors: Any) -> list[Value]:
     return results
 
 
+def _interpolate(vectors: list[Value], outputs: int) -> list[Value]:
+    """Output i sums point^i * vector. Of two opposite points, an even i needs only the sum, an odd i the difference."""
+    size = len(vectors)
+    matrix, vectors = _evaluation(size, outputs).T.copy(), [*vectors]
+    for a in range(size - 2):
+        if POINTS[size][a] == -POINTS[size][a + 1]:
+            vectors[a], vectors[a + 1] = vectors[a] + vectors[a + 1], vectors[a] - vectors[a + 1]
+            matrix[:, a + 1] = matrix[:, a]
+            matrix[1::2, a] = matrix[::2, a + 1] = 0
+    return _apply(matrix, vectors)
+
+
 @unrolled
 def _line_starts(x: Any, row: Any, height: Any, ring: Any, row_step: Any, stride: int, size: int) -> list[Value]:
     """Where each row of a tile lies in x's ring. A row outside the map points at row 0, and is never read."""
@@ -165,13 +177,13 @@ def _transform_output(
     m: Any, m_stride: Any, bias: Any, size: int, outputs: int, kind: int, activation: Any,
     residual: Any, residual_step: Any, y: Any, y_step: Any, width: Any, rows: Any, columns: Any, count: Any,
 ) -> None:  # fmt: skip
-    matrix, places = _evaluation(size, outputs).T, _places(m, m_stride, size)
-    down = [_apply(matrix, [load(next(places)) for _ in range(size)]) for _ in range(size)]
+    places = _places(m, m_stride, size)
+    down = [_interpolate([load(next(places)) for _ in range(size)], outputs) for _ in range(size)]
     skips, targets = successive(residual, width * residual_step), successive(y, width * y_step)
     for i, skip, target in zip(range(outputs), skips, targets, strict=False):
 
         def write(i: int = i, skip: Value = skip, target: Value = target) -> None:
-            line = [[value + bias] for value in _apply(matrix, [column[i] for column in down])]
+            line = [[value + bias] for value in _interpolate([column[i] for column in down], outputs)]
             for _, ahead in zip(line, successive(target + 2 * outputs * y_step, y_step), strict=False):
                 prefetch(ahead)
             finish(line, kind, activation, skip, residual_step, target, y_step, columns, count)

@@ -27,7 +27,6 @@ from minidet.kernels.cpu.runtime.workspace import (
     CACHE_BYTES,
     FLOAT_BYTES,
     SCRATCH,
-    SHARED,
     Constants,
     Job,
     Phase,
@@ -38,9 +37,12 @@ from minidet.kernels.cpu.runtime.workspace import (
     round_up,
 )
 from minidet.kernels.cpu.simd.isa import ISA, LANES
+from minidet.kernels.records import Array
 from minidet.kernels.records.layers import Filters, Window
 from minidet.kernels.records.views import View
 
+Range = tuple[int, int]
+FEW_TILES = 26  # for each thread; with more, threads share out the tiles and not the filters
 NO_TERMS = Block(run=0, runs=0, offset=0, length=0, weights=0)  # its product writes zeros
 
 
@@ -79,44 +81,52 @@ class Tiling(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Points that need the same parts, and their weights."""
+    """Points that need the same parts."""
 
     first: int
     points: int
-    blocks: list[Block]
-
-
-class Panel(NamedTuple):
-    first: int
-    filters: int
-    batches: list[Batch]
+    runs: list[tuple[int, int]]  # ranges of those parts; a 1x3 filter has points that need none
 
 
 class Transformed(NamedTuple):
     """A matrix (tiles, values) for each point, for tiles first to last."""
 
     address: int
-    stride: int  # floats from one point's matrix to the next
+    step: int  # floats from one tile to the next
+    stride: int  # and from one point's matrix to the next
     first: int
     last: int
 
 
+def batches_of(tiling: Tiling, parts: list[Part]) -> list[Batch]:
+    last, batches, start = tiling.size - 1, [], 0
+    needs = [[(i < last or p.tall) and (j < last or p.wide) for p in parts] for i, j in point_order(tiling.size)]
+    for needed, alike in groupby(needs):
+        edges = np.flatnonzero(np.diff([False, *needed, False])).tolist()
+        batches.append(Batch(start, len([*alike]), [*zip(edges[::2], edges[1::2], strict=True)]))
+        start += batches[-1].points
+    return batches
+
+
 class Winograd(Layer):
+    panel_width = PANEL  # filters that are multiplied and transformed back together
+
     def __init__(self, constants: Constants, filters: Filters, tiling: Tiling):
-        count, channels = filters.weight.shape[:2]
+        self.filters, channels = filters.weight.shape[:2]
         self.tiling, self.points, self.parts = tiling, tiling.size**2, tiling.parts(filters.window)
-        products = tiling.products(filters.window) * channels * count
+        products = tiling.products(filters.window) * channels * self.filters
         super().__init__(filters.window, products / tiling.outputs**2 / LANES / 2)
         self.algorithm, self.granule, self.activation = tiling.name, tiling.outputs, filters.activation
-        self.weight_bytes = FLOAT_BYTES * products
-        self.part_step, self.rows = round_up(channels, LANES), ISA.rows(ceil_div(min(count, PANEL), LANES))
+        self.weight_bytes, self.batches = FLOAT_BYTES * products, batches_of(tiling, self.parts)
+        self.part_step, self.rows = round_up(channels, LANES), ISA.rows(ceil_div(min(self.filters, PANEL), LANES))
         self.depth = len(self.parts) * self.part_step
         # Tiles transformed at a time: few, to stay in the cache, but more if the weights come from main memory.
         self.chunk = round_up(30 if self.weight_bytes > 8 << 20 else 18, self.rows) * 5 // 4
         self.bias = constants.keep(np.asarray(filters.bias))
-        self.panels = [self._pack(constants, filters, first) for first in range(0, count, PANEL)]
+        self._pack(constants, filters)
 
-    def _pack(self, constants: Constants, filters: Filters, first: int) -> Panel:
+    def _transformed(self, filters: Filters, first: int) -> Array:
+        """u (points, parts, channels, filters), for a panel of filters."""
         size, taps, stride = self.tiling.size, self.tiling.taps, self.window.stride_y
         weights = folded_weights(filters, first, first + PANEL)
         channels, count = weights.shape[2:]
@@ -128,20 +138,33 @@ class Winograd(Layer):
         winograd_filters(taps * taps).run(
             matrix=filter_matrix(size, taps), points=self.points, filters=parts, count=u[0].size, u=u
         )
-        needs = [
-            [(i < size - 1 or p.tall) and (j < size - 1 or p.wide) for p in self.parts] for i, j in point_order(size)
-        ]
-        batches, start = [], 0
-        for needed, alike in groupby(needs):
-            points, blocks = len([*alike]), []
-            for wanted, run in groupby(range(len(needed)), needed.__getitem__):
-                if wanted:
-                    low, *others = run
-                    packed = pack_blocks(constants, u[start : start + points, low : low + 1 + len(others)])
-                    blocks += [block._replace(run=block.run + low) for block in packed]
-            batches.append(Batch(start, points, blocks or [NO_TERMS]))  # a 1x3 filter has points that no part needs
-            start += points
-        return Panel(first, count, batches)
+        return u
+
+    def _pack(self, constants: Constants, filters: Filters) -> None:
+        self._weights: dict[int, list[list[Block]]] = {}  # for each panel's first filter, each batch's blocks
+        for first in range(0, self.filters, PANEL):
+            u = self._transformed(filters, first)
+            self._weights[first] = [
+                [
+                    block._replace(run=block.run + low)
+                    for low, high in batch.runs
+                    for block in pack_blocks(constants, u[batch.first : batch.first + batch.points, low:high])
+                ]
+                for batch in self.batches
+            ]
+
+    def _products(self, workspace: Workspace, v: Transformed, m: Transformed, first: int, scratch: int) -> Job:
+        return [
+            plain_product(
+                workspace, x=after(v.address, batch.first * v.stride + block.run * self.part_step + block.offset),
+                x_step=v.step, pixels=v.last - v.first, runs=block.runs, run_step=self.part_step,
+                length=block.length, weights=block.weights, filters=m.step,
+                y=after(m.address, batch.first * m.stride), y_step=m.step, accumulate=index > 0,
+                products=batch.points, x_stride=v.stride, y_stride=m.stride,
+            )
+            for batch, blocks in zip(self.batches, self._weights[first], strict=True)
+            for index, block in enumerate(blocks or [NO_TERMS])
+        ]  # fmt: skip
 
     def rows_read(self, first: int, last: int) -> tuple[int, int]:
         """Whole tiles: even a row that only meets zero taps goes through the transform, and must hold numbers."""
@@ -151,36 +174,35 @@ class Winograd(Layer):
 
     def phases(self, workspace: Workspace, x: View, y: View, residual: View) -> list[Phase]:
         tiles, threads = ceil_div(y.height, self.granule) * ceil_div(y.width, self.granule), workspace.threads
-        if tiles > 32 * threads or self.weight_bytes < CACHE_BYTES or len(self.panels) < threads:
-            shares = workspace.share(tiles, y.pixels * self.cycles_per_pixel, 2)
-            if self.weight_bytes > CACHE_BYTES:
-                shares = cut(tiles, round_up(ceil_div(tiles, self.chunk), threads), 2)
-            return [[self._tiles(workspace, x, y, residual, first, last, SCRATCH) for first, last in shares]]
-        # Few tiles and many weights: the threads share the transformed input, and each streams its own filters.
-        v = self._reserve(workspace, SHARED, 0, tiles, self.depth)[0]
-        pieces = [Transformed(after(SHARED, a * self.depth), v.stride, a, b) for a, b in cut(tiles, threads)]
-        return [
-            [self._inputs(x, y, piece) for piece in pieces],
-            [self._outputs(workspace, v, y, residual, SCRATCH, panel) for panel in self.panels],
-        ]
+        if tiles <= FEW_TILES * threads and self.weight_bytes > CACHE_BYTES and self.filters >= PANEL * threads:
+            # Few tiles and many weights: each thread transforms all the input, and streams only its own filters.
+            shares = cut(self.filters, threads, PANEL)
+            return [[self._tiles(workspace, x, y, residual, (0, tiles), filters, SCRATCH) for filters in shares]]
+        shares = workspace.share(tiles, y.pixels * self.cycles_per_pixel, 2)
+        if self.weight_bytes > CACHE_BYTES:
+            shares = cut(tiles, round_up(ceil_div(tiles, self.chunk), threads), 2)
+        return [[self._tiles(workspace, x, y, residual, share, (0, self.filters), SCRATCH) for share in shares]]
 
     def band(self, workspace: Workspace, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         across = ceil_div(y.width, self.granule)
-        start, end = first // self.granule * across, ceil_div(last, self.granule) * across
-        return self._tiles(workspace, x, y, residual, start, end, scratch)
+        tiles = first // self.granule * across, ceil_div(last, self.granule) * across
+        return self._tiles(workspace, x, y, residual, tiles, (0, self.filters), scratch)
 
     def _reserve(self, workspace: Workspace, address: int, first: int, last: int, step: int) -> tuple[Transformed, int]:
         """Also returns the address after it. An odd count of cache lines keeps the points in different cache sets."""
         stride = (ceil_div((last - first) * step, 16) | 1) * 16
-        return Transformed(address, stride, first, last), workspace.reserve(address, self.points * stride)
+        return Transformed(address, step, stride, first, last), workspace.reserve(address, self.points * stride)
 
-    def _tiles(self, workspace: Workspace, x: View, y: View, residual: View, start: int, end: int, scratch: int) -> Job:
-        job: Job = []
-        for first, last in cut(end - start, ceil_div(end - start, self.chunk), self.rows):
+    def _tiles(
+        self, workspace: Workspace, x: View, y: View, residual: View, tiles: Range, filters: Range, scratch: int
+    ) -> Job:
+        job, (start, end) = Job(), tiles
+        chunk = self.chunk if filters == (0, self.filters) else end
+        for first, last in cut(end - start, ceil_div(end - start, chunk), self.rows):
             v, free = self._reserve(workspace, scratch, start + first, start + last, self.depth)
             job += self._inputs(x, y, v)
-            for panel in self.panels:
-                job += self._outputs(workspace, v, y, residual, free, panel)
+            for low in range(*filters, self.panel_width):
+                job += self._outputs(workspace, v, y, residual, free, low, min(low + self.panel_width, filters[1]))
         return job
 
     def _inputs(self, x: View, y: View, v: Transformed) -> Job:
@@ -190,32 +212,21 @@ class Winograd(Layer):
                 x=x.address, height=x.height, width=x.width, channels=x.channels, x_step=x.step, ring=x.ring,
                 top=window.top - part.top, left=window.left - part.left, pitch=self.granule * window.stride_y,
                 across=ceil_div(y.width, self.granule), first=v.first, last=v.last,
-                v=after(v.address, index * self.part_step), v_step=self.depth, v_stride=v.stride,
+                v=after(v.address, index * self.part_step), v_step=v.step, v_stride=v.stride,
             )
             for index, part in enumerate(self.parts)
         ]  # fmt: skip
 
     def _outputs(
-        self, workspace: Workspace, v: Transformed, y: View, residual: View, scratch: int, panel: Panel
+        self, workspace: Workspace, v: Transformed, y: View, residual: View, scratch: int, first: int, last: int
     ) -> Job:
-        m_step = round_up(panel.filters, LANES)
-        m = self._reserve(workspace, scratch, v.first, v.last, m_step)[0]
-        products = [
-            plain_product(
-                workspace, x=after(v.address, batch.first * v.stride + block.run * self.part_step + block.offset),
-                x_step=self.depth, pixels=v.last - v.first, runs=block.runs, run_step=self.part_step,
-                length=block.length, weights=block.weights, filters=m_step,
-                y=after(m.address, batch.first * m.stride), y_step=m_step, accumulate=block is not batch.blocks[0],
-                products=batch.points, x_stride=v.stride, y_stride=m.stride,
-            )
-            for batch in panel.batches
-            for block in batch.blocks
-        ]  # fmt: skip
+        """Of filters first to last."""
+        m, free = self._reserve(workspace, scratch, v.first, v.last, round_up(last - first, LANES))
         interpolation = winograd_output(self.tiling.size, self.granule, self.activation.kind).bind(
-            m=m.address, m_step=m_step, m_stride=m.stride, filters=panel.filters,
-            bias=after(self.bias, panel.first), activation=workspace.settings_of(self.activation),
-            residual=residual.at(0, 0, panel.first), residual_step=residual.step,
-            y=y.at(0, 0, panel.first), y_step=y.step, height=y.height, width=y.width,
+            m=m.address, m_step=m.step, m_stride=m.stride, filters=last - first,
+            bias=after(self.bias, first), activation=workspace.settings_of(self.activation),
+            residual=residual.at(0, 0, first), residual_step=residual.step,
+            y=y.at(0, 0, first), y_step=y.step, height=y.height, width=y.width,
             across=ceil_div(y.width, self.granule), first=v.first, last=v.last,
         )  # fmt: skip
-        return [*products, interpolation]
+        return [*self._products(workspace, v, m, first, free), interpolation]

@@ -146,7 +146,15 @@ def first_lanes(count: Value) -> Value:
     return Value(WORDS(list(range(LANES)))) < emit("trunc", count, INT32)
 
 
+def _mark_as_vector_code() -> None:
+    """Keeps each spilled vector within one cache line, and loops as written: most are too short to gain by unrolling."""
+    attributes = builders[-1].function.attributes
+    attributes.alignstack = 4 * LANES
+    attributes.add("optsize")
+
+
 def read_vector(pointer: Value, lanes: Value | None = None) -> Value:
+    _mark_as_vector_code()
     source = pointer.viewed(FLOATS.as_pointer())
     if lanes is None:
         return emit("load", source, align=4)
