@@ -18,7 +18,7 @@ from minidet.kernels.cpu.simd.vectors import Tile, filled, load, load_or_zero, w
 from minidet.kernels.records.layers import Filters
 from minidet.kernels.records.views import View
 
-OUTPUTS = ISA.registers // 4  # at a time
+OUTPUTS = (10, 13) if ISA.registers == 32 else (5, 7)  # at a time; the usual maps are 10 or 13 wide, times 2^n
 
 
 @unrolled
@@ -42,7 +42,7 @@ def _add_row(
 
 
 @kernel
-def depthwise(taps: int, stride_x: int, dilation_x: int, kind: int) -> Function:
+def depthwise(outputs: int, taps: int, stride_x: int, dilation_x: int, kind: int) -> Function:
     """x (height, width, channels) to rows first to last of y (rows, y_width, channels), with `tall` x `taps` windows.
 
     weights (channels / LANES, 1 + tall * taps, LANES): each vector of channels has its bias, then its window.
@@ -59,10 +59,10 @@ def depthwise(taps: int, stride_x: int, dilation_x: int, kind: int) -> Function:
             # The window's rows upper to lower lie inside x, and the first of them at `held` in its ring.
             upper, lower = max(0, -(above // dilation_y)), min(tall, -((above - height) // dilation_y))
             held = (above + upper * dilation_y) % ring
-            for output in range(0, y_width, OUTPUTS):
+            for output in range(0, y_width, outputs):
                 column, pixel, w = output * stride_x - left, row * y_width + output, weights
                 for c in range(0, channels, LANES):
-                    sums, line = filled(load(w), OUTPUTS, 1), held
+                    sums, line = filled(load(w), outputs, 1), held
                     for i in range(upper, lower):
                         source, row_weights = x + ((line * width + column) * x_step + c), w + (1 + i * taps) * LANES
                         sums = _add_row(sums, source, x_step, column, width, row_weights, taps, stride_x, dilation_x)
@@ -77,17 +77,17 @@ def depthwise(taps: int, stride_x: int, dilation_x: int, kind: int) -> Function:
 class Depthwise(Layer):
     algorithm = "depthwise"
 
-    def __init__(self, constants: Constants, filters: Filters):
+    def __init__(self, constants: Constants, filters: Filters, width: int):
         channels, window = len(filters.weight), filters.window
         super().__init__(window, window.height * window.width * ceil_div(channels, LANES))
         numbers = np.zeros((1 + window.height * window.width, round_up(channels, LANES)), np.float32)
         numbers[0, :channels], numbers[1:, :channels] = filters.bias, folded_weights(filters).reshape(-1, channels)
         self.weights = constants.keep(numbers.reshape(len(numbers), -1, LANES).swapaxes(0, 1))
-        self.activation = filters.activation
+        self.activation, self.outputs = filters.activation, min(OUTPUTS, key=lambda count: round_up(width, count))
 
     def band(self, workspace: Workspace, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         window = self.window
-        call = depthwise(window.width, window.stride_x, window.dilation_x, self.activation.kind).bind(
+        call = depthwise(self.outputs, window.width, window.stride_x, window.dilation_x, self.activation.kind).bind(
             x=x.address, height=x.height, width=x.width, channels=x.channels, x_step=x.step, ring=x.ring,
             weights=self.weights, tall=window.height, stride_y=window.stride_y, dilation_y=window.dilation_y,
             top=window.top, left=window.left,

@@ -76,7 +76,7 @@ class DepthwiseAlgorithm:
         return 0
 
     def prepare(self, constants: Constants, problem: Problem) -> Layer:
-        return Depthwise(constants, problem.filters)
+        return Depthwise(constants, problem.filters, problem.width)
 
 
 @dataclass(frozen=True)
