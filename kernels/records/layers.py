@@ -60,6 +60,7 @@ class Filters:
     window: Window
     groups: int = 1
     activation: Activation = LINEAR
+    continues: bool = False  # CPU only: a second input takes the bias's place, with the sums of other channels
 
     @property
     def depthwise(self) -> bool:

@@ -18,10 +18,11 @@ from minidet.engine.graph import (
     Rearrange,
     Slice,
     Sum,
+    Upsample,
 )
 from minidet.kernels.records import Array
 from minidet.kernels.records.activations import LINEAR
-from minidet.kernels.records.layers import Filters, Operator, Window
+from minidet.kernels.records.layers import POINTWISE, Filters, Operator, Window
 
 
 class Earlier:
@@ -31,6 +32,10 @@ class Earlier:
         self.nodes: dict[str, Node] = {}
         self.graph, self._readers = graph, graph.readers()
         self.joined = set(graph.inputs)  # tensors whose place in memory is already decided
+
+    def add(self, node: Node) -> Node:
+        self.nodes[node.name] = node
+        return node
 
     def private(self, name: str) -> Node | None:
         """The node, if it has one reader, who may therefore absorb it."""
@@ -148,15 +153,34 @@ def unfold_stem(node: Node, earlier: Earlier) -> Node:
     if filters.groups > 1 or x.channels > 4 or x.size[0] % 2 or x.size[1] % 2:
         return node
     sources = np.array([[[*np.ndindex(2, 2, x.channels)]]])
-    cells = earlier.nodes[f"{node.name}/cells"] = Node(
-        f"{node.name}/cells", Rearrange(sources, 2), (x.name,), (4 * x.channels, *node.size)
-    )
+    cells = earlier.add(Node(f"{node.name}/cells", Rearrange(sources, 2), (x.name,), (4 * x.channels, *node.size)))
     weight = np.concatenate([filters.weight[:, :, row::2, column::2] for row, column in np.ndindex(2, 2)], 1)
     return replace(
         node,
         op=Conv(replace(filters, weight=weight, window=Window.square(3, 1, 1, 1))),
         inputs=(cells.name, *node.inputs[1:]),
     )
+
+
+def convolve_before_upsampling(node: Node, earlier: Earlier) -> Node:
+    """A 1x1 convolution of concat(upsample(a), b) takes a's share at a's own size, for a quarter of the work."""
+    if not isinstance(node.op, Conv) or len(node.inputs) > 1:
+        return node
+    filters, joined = node.op.filters, earlier.nodes[node.inputs[0]]
+    if filters.window != POINTWISE or filters.groups > 1 or joined.op != Concat() or len(joined.inputs) != 2:
+        return node
+    first, second = (earlier.nodes[name] for name in joined.inputs)
+    spread, fine = (first, second) if isinstance(first.op, Upsample) else (second, first)
+    # The sums are upsampled in a's place, so they should not be much wider.
+    if not isinstance(spread.op, Upsample) or node.channels > spread.channels or fine.channels == 1:
+        return node
+    halves = np.split(filters.weight, [first.channels], 1)
+    coarse_weight, fine_weight = halves if spread is first else halves[::-1]
+    coarse = Conv(replace(filters, weight=coarse_weight, activation=LINEAR))
+    size = earlier.nodes[spread.inputs[0]].size
+    sums = earlier.add(Node(f"{node.name}/coarse", coarse, spread.inputs, (node.channels, *size)))
+    sums = earlier.add(Node(f"{node.name}/upsample", spread.op, (sums.name,), node.shape))
+    return replace(node, op=Conv(replace(filters, weight=fine_weight, continues=True)), inputs=(fine.name, sums.name))
 
 
 def same_size_pool(node: Node) -> int:
@@ -184,20 +208,22 @@ def concat_in_place(node: Node, earlier: Earlier) -> Node:
     for index, name in enumerate(node.inputs):
         part = earlier.nodes[name]
         if name in earlier.joined or isinstance(part.op, Slice | Constant):
-            part = Node(f"{node.name}/copy{index}", Copy(), (name,), part.shape)
-            earlier.nodes[part.name] = part
+            part = earlier.add(Node(f"{node.name}/copy{index}", Copy(), (name,), part.shape))
         earlier.joined.add(part.name)
         parts.append(part.name)
     return replace(node, inputs=tuple(parts))
 
 
-REWRITES: tuple[Callable[[Node, Earlier], Node], ...] = (
+Rule = Callable[[Node, Earlier], Node]
+_FUSIONS: tuple[Rule, ...] = (
     fold_batch_norm, fold_constant, merge_sums, fuse_activation, fold_taken_channels, fuse_residual, fold_focus,
-    cascade_pools, concat_in_place,
+    cascade_pools,
 )  # fmt: skip
+REWRITES = (*_FUSIONS, concat_in_place)
+CPU_REWRITES = (*_FUSIONS, unfold_stem, convolve_before_upsampling, concat_in_place)
 
 
-def rewrite(graph: Graph, rules: Sequence[Callable[[Node, Earlier], Node]] = REWRITES) -> Graph:
+def rewrite(graph: Graph, rules: Sequence[Rule] = REWRITES) -> Graph:
     for rule in rules:
         earlier = Earlier(graph)
         for node in graph.nodes.values():

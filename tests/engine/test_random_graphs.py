@@ -6,9 +6,9 @@ from random import Random
 import numpy as np
 import pytest
 
-from minidet.engine.backends import Target, cpu
+from minidet.engine.backends import Target
 from minidet.engine.backends.reference import evaluate
-from minidet.kernels.cpu.convolution import direct, winograd
+from minidet.kernels.cpu.convolution import direct, paired_weights, winograd
 from minidet.kernels.cpu.runtime import layer
 from tests.kernels.layer_cases import RandomBuilder, error, random_window
 
@@ -63,7 +63,7 @@ def random_graph(random):
 def test_cpu_random_graph(seed, monkeypatch):
     random = Random(seed)
     graph, cache = random_graph(random), random.choice([20, 80, 300]) << 10  # small, so that small maps are chained
-    for module in (cpu, direct, layer, winograd):
+    for module in (direct, layer, paired_weights, winograd):
         monkeypatch.setattr(module, "CACHE_BYTES", cache)
     program = Target("cpu", "fp32", random.choice([1, 1, 2, 3])).prepare(graph)
     for x in np.random.default_rng(seed).normal(size=(2, 1, *graph.input.shape)).astype(np.float32):

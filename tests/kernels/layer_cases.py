@@ -115,6 +115,9 @@ CASES = {
     "conv-pool": Case((16, 22, 26), lambda g, x: g.max_pool(g.conv(x, "conv", 33, 3, activation="leaky"), 2)),
     "stem-pool": Case((3, 21, 30), lambda g, x: g.max_pool(g.conv(x, "conv", 16, 3, activation="leaky"), 2)),
     "conv-of-upsampled": Case((20, 6, 10), lambda g, x: g.conv(g.cat(g.upsample(g.max_pool(x, 2)), x), "conv", 17)),
+    "conv-beside-upsampled": Case(
+        (136, 6, 9), lambda g, x: g.conv(g.cat(g.slice(x, 3, 100), g.upsample(g.max_pool(x, 3, 3, 0), 3)), "conv", 130)
+    ),
     "depthwise3-stride2": Case((33, 13, 21), conv(33, 3, 2, groups=33)),
     "depthwise5": Case((24, 3, 12), conv(24, 5, groups=24)),
     "depthwise-lopsided": Case((9, 8, 9), windowed(9, Window(3, 2, 0, 1, 2, 0, 2, 2), 9)),

@@ -31,7 +31,7 @@ UNHIDDEN = 1  # how much of that time is added even where the products take long
 TRANSFORM_CYCLES = 0.9  # for one vector at one point, per point along the tile's side
 # The share of a plain product's time that the inner product takes on Zen 5. With few registers, loads limit it.
 PAIRED_SHARE = 0.72 if ISA.registers == 32 else 0.88
-PACK_CYCLES = 5  # that it takes to scale and pack a vector of inputs
+PACK_CYCLES = 7  # that it takes to scale and pack a vector of inputs
 AMX_EFFICIENCY = 0.5  # the share of AMX's peak that we count on; a guess, since AMX has not been timed
 MOST_CHANNELS = {7: 2048, 8: 128}  # in all parts, up to which these larger tiles keep well within the fp32 bound
 

@@ -106,7 +106,7 @@ class Direct(Layer):
         self.algorithm = "direct bfloat16" if bfloat16 else "direct"
         self.weight_bytes = depth * count * (2 if bfloat16 else FLOAT_BYTES)
         self.in_place = self.window == POINTWISE and not bfloat16  # whether it reads x itself, with no padded copy
-        self.bias = constants.keep(np.asarray(filters.bias))
+        self.bias, self.continues = constants.keep(np.asarray(filters.bias)), filters.continues
         self.panels = self._pack_panels(constants, filters)
 
     def _pack_panels(self, constants: Constants, filters: Filters) -> list[Panel]:
@@ -194,10 +194,11 @@ class Direct(Layer):
     ) -> dict[str, int]:
         """The first block of terms starts from the bias, later ones from y, and only the last is activated."""
         target, first, last = y.at(0, pixel, panel.first), block is panel.blocks[0], block is panel.blocks[-1]
-        skip = residual if last else NO_VIEW
+        skip = residual if last and not self.continues else NO_VIEW
+        start = residual if self.continues else View(self.bias, 1, 1, 0, step=0)
         return {
-            "addend": after(self.bias, panel.first) if first else target,
-            "addend_step": 0 if first else y.step,
+            "addend": start.at(0, pixel, panel.first) if first else target,
+            "addend_step": start.step if first else y.step,
             "activation": workspace.settings_of(self.activation if last else LINEAR),
             "residual": skip.at(0, pixel, panel.first),
             "residual_step": skip.step,

@@ -2,10 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 
-from minidet.kernels.cpu.runtime.workspace import CACHE_BYTES, SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
+from minidet.kernels.cpu.runtime.workspace import (
+    CACHE_BYTES,
+    FLOAT_BYTES,
+    SCRATCH,
+    Job,
+    Phase,
+    Workspace,
+    ceil_div,
+    cut,
+    round_up,
+)
 from minidet.kernels.records.layers import POINTWISE, Window
 from minidet.kernels.records.views import ALL_ROWS, NO_VIEW, View
+
+# Summed over two cores that share no cache, as on many servers. Chaining costs little where they do share one.
+MEETING_CYCLES = 8000  # at the end of a phase
+FOREIGN_CYCLES = 3  # to read a value that the other has written
 
 
 class Layer(ABC):
@@ -18,6 +33,11 @@ class Layer(ABC):
     def __init__(self, window: Window, cycles_per_pixel: float):
         self.window, self.cycles_per_pixel = window, cycles_per_pixel
 
+    @property
+    def halo(self) -> int:
+        """The rows of x that two neighbouring bands both read."""
+        return max(0, self.window.span[0] - self.window.stride_y)
+
     @abstractmethod
     def band(self, workspace: Workspace, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
         """The calls that write rows first to last of y, using memory from `scratch` up."""
@@ -29,6 +49,21 @@ class Layer(ABC):
     def phases(self, workspace: Workspace, x: View, y: View, residual: View) -> list[Phase]:
         bands = workspace.share(y.height, y.pixels * self.cycles_per_pixel, self.granule)
         return [[self.band(workspace, x, y, residual, first, last, SCRATCH) for first, last in bands]]
+
+
+def pays_to_chain(layers: Sequence[Layer], between: Sequence[tuple[int, int, int]], threads: int) -> bool:
+    """Whether the last layer should join the others. `between` holds the (C,H,W) of the maps that they pass on."""
+    rows, recomputed, cycles = 0, 0.0, 0.0  # what two neighbouring jobs both compute: rows, a share, and its time
+    for (writer, reader), (_, height, width) in [*zip(pairwise(layers), between, strict=True)][::-1]:
+        added = reader.halo + writer.granule - 1
+        rows = rows * reader.window.stride_y + added
+        recomputed, cycles = recomputed + added / height, cycles + rows * width * writer.cycles_per_pixel
+    (channels, height, width), weight_bytes = between[-1], sum(layer.weight_bytes for layer in layers)
+    if FLOAT_BYTES * channels * height * width > CACHE_BYTES // 2 * threads:  # the map would leave the cache
+        return weight_bytes < CACHE_BYTES * 0.7 and recomputed * threads < 0.1
+    # A small map stays there anyway, but the threads are spared a meeting, and reading each other's rows.
+    spared = MEETING_CYCLES + FOREIGN_CYCLES * layers[-1].halo * width * channels
+    return threads > 1 and weight_bytes < CACHE_BYTES / 5 and cycles < spared
 
 
 def chain(workspace: Workspace, layers: Sequence[Layer], maps: Sequence[View], residual: View) -> Phase:

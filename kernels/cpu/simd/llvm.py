@@ -147,7 +147,7 @@ def first_lanes(count: Value) -> Value:
 
 
 def _mark_as_vector_code() -> None:
-    """Keeps each spilled vector within one cache line, and loops as written: most are too short to gain by unrolling."""
+    """Keeps each spilled vector within one cache line, and loops as written: most are too short to unroll."""
     attributes = builders[-1].function.attributes
     attributes.alignstack = 4 * LANES
     attributes.add("optsize")

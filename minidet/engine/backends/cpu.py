@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
-from math import prod
 from typing import assert_never
 
 import numpy as np
@@ -14,7 +13,7 @@ from minidet.engine import graph as ops
 from minidet.engine import memory, on_demand
 from minidet.engine.backends import Program, Step, joined_candidates, timed
 from minidet.engine.graph import Graph, Node
-from minidet.engine.rewrites import REWRITES, rewrite, same_size_pool, unfold_stem
+from minidet.engine.rewrites import CPU_REWRITES, rewrite, same_size_pool
 from minidet.kernels.cpu import (
     attention,
     decode,
@@ -30,11 +29,9 @@ from minidet.kernels.cpu import (
 from minidet.kernels.cpu.convolution.algorithms import Problem, prepare_convolution
 from minidet.kernels.cpu.convolution.direct import Direct
 from minidet.kernels.cpu.convolution.sparse import convolve_at
-from minidet.kernels.cpu.runtime.layer import Layer, chain
+from minidet.kernels.cpu.runtime.layer import Layer, chain, pays_to_chain
 from minidet.kernels.cpu.runtime.schedule import Schedule
 from minidet.kernels.cpu.runtime.workspace import (
-    CACHE_BYTES,
-    FLOAT_BYTES,
     Constants,
     Phase,
     Workspace,
@@ -77,7 +74,7 @@ class CpuProgram(Program):
 
     def _adopt(self, graph: Graph) -> "CpuProgram":
         """Rewrites the graph, and packs the weights that are not packed yet."""
-        graph = rewrite(graph, [*REWRITES, unfold_stem])
+        graph = rewrite(graph, CPU_REWRITES)
         self._branches = on_demand.branches(graph)
         self.graph = graph = on_demand.branches_last(graph, self._branches)
         self._layers: dict[str, Layer] = {}
@@ -141,19 +138,11 @@ class CpuProgram(Program):
         return groups
 
     def _chains(self, group: list[Node], node: Node) -> bool:
-        """Worth it where the map between them would leave the cache, and all the chain's weights would stay in it."""
-        before, members = group[-1], [*group, node]
-        if FLOAT_BYTES * prod(before.shape) <= CACHE_BYTES // 2 * self._threads or len(before.inputs) > 1:
-            return False
-        if any(member.name not in self._layers or same_size_pool(member) for member in members):
+        members = [*group, node]
+        if len(group[-1].inputs) > 1 or any(m.name not in self._layers or same_size_pool(m) for m in members):
             return False
         layers = [self._layers[member.name] for member in members]
-        # Rows that two jobs both compute, as a share of the picture's height.
-        overlap = sum(
-            (reader.window.span[0] - reader.window.stride_y + writer.granule - 1) / member.size[0]
-            for (writer, reader), member in zip(pairwise(layers), group, strict=True)
-        )
-        return sum(layer.weight_bytes for layer in layers) < CACHE_BYTES * 0.7 and overlap * self._threads < 0.1
+        return pays_to_chain(layers, [member.shape for member in group], self._threads)
 
     def _algorithm(self, group: list[Node]) -> str:
         if _is_spp(group):
