@@ -6,25 +6,32 @@ from minidet.kernels.cpu.runtime.compiler import Floats, Function, kernel
 from minidet.kernels.cpu.runtime.workspace import Phase, Workspace, after
 from minidet.kernels.cpu.simd import llvm
 from minidet.kernels.cpu.simd.isa import LANES
-from minidet.kernels.cpu.simd.llvm import branch, unrolled
-from minidet.kernels.cpu.simd.vectors import load, minimum, store_tile
+from minidet.kernels.cpu.simd.llvm import Value, branch, unrolled
+from minidet.kernels.cpu.simd.vectors import Tile, load, minimum, store_tile
 from minidet.kernels.records.views import View
 
 BLOCK = 256  # the side of a square that stays in the cache
 
 
-@unrolled
-def _transpose_square(x: Any, x_step: Any, y: Any, y_step: Any, rows: Any, columns: Any) -> None:
+def transposed(lines: list[Value]) -> Tile:
     """Interleaving the upper lines with the lower, once for each bit of a lane's number, swaps lines and lanes."""
-    starts = [x + minimum(line, columns - 1) * x_step for line in range(LANES)]
-    # The user's own arrays have no slack to stray into.
-    lines = branch(
-        rows < LANES, lambda: [load(start, rows) for start in starts], lambda: [load(start) for start in starts]
-    )
     for _ in range(LANES.bit_length() - 1):
         pairs = zip(lines, lines[LANES // 2 :], strict=False)
         lines = [llvm.interleave(a, b, half) for a, b in pairs for half in (0, 1)]
-    store_tile(y, [[line] for line in lines], y_step, rows, columns)
+    return [[line] for line in lines]
+
+
+def load_square(x: Any, x_step: Any, lines: Any, lanes: Any) -> Any:
+    """Lines past the last repeat it. The user's own arrays have no slack to stray into."""
+    starts = [x + minimum(line, lines - 1) * x_step for line in range(LANES)]
+    return branch(
+        lanes < LANES, lambda: [load(start, lanes) for start in starts], lambda: [load(start) for start in starts]
+    )
+
+
+@unrolled
+def _transpose_square(x: Any, x_step: Any, y: Any, y_step: Any, rows: Any, columns: Any) -> None:
+    store_tile(y, transposed(load_square(x, x_step, columns, rows)), y_step, rows, columns)
 
 
 @kernel

@@ -1,14 +1,15 @@
 """Lays weights out in the order in which the matrix kernel reads them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidet.kernels.cpu.runtime.compiler import Floats, Function, kernel
-from minidet.kernels.cpu.runtime.workspace import Constants, ceil_div, copy_with_slack, cut, empty, round_up
+from minidet.kernels.cpu.runtime.workspace import Constants, ceil_div, cut, empty, round_up
 from minidet.kernels.cpu.simd.isa import HAS_FLOAT16, ISA, LANES
-from minidet.kernels.cpu.simd.vectors import flushed, load, load_halves, store
-from minidet.kernels.cpu.transpose import transpose
+from minidet.kernels.cpu.simd.llvm import HALF, unrolled
+from minidet.kernels.cpu.simd.vectors import each, flushed, load, store_tile
+from minidet.kernels.cpu.transpose import load_square, transposed
 from minidet.kernels.records import Array
 from minidet.kernels.records.layers import Filters
 
@@ -27,28 +28,38 @@ class Block(NamedTuple):
     row: int = 0  # the window's row, where each has runs of its own
 
 
+@unrolled
+def _fold_square(
+    weights: Any, first: Any, scales: Any, filters: Any, terms: Any, term: Any, y: Any, float16: int
+) -> None:
+    """Dead channels become 0, since subnormal products are slow."""
+    source = weights.viewed(HALF.as_pointer()) if float16 else weights
+    square = transposed(load_square(source + (first * terms + term), terms, filters - first, terms - term))
+    scale = load(scales + first, filters - first)
+    folded = each(lambda values: flushed(values * scale, 1e-24), square)
+    store_tile(y + (term * filters + first), folded, filters, terms - term, filters - first)
+
+
 @kernel
 def fold_scales(float16: int) -> Function:
-    """y (filters, terms) = weights * scales (filters,). Dead channels become 0: subnormal products are slow."""
+    """y (terms, filters) = weights (filters, terms), transposed, times scales (filters,)."""
 
     def run(weights: Floats, scales: Floats, filters: int, terms: int, y: Floats) -> None:
-        for row in range(filters):
-            for at in range(row * terms, (row + 1) * terms, LANES):
-                values = load_halves(weights, at) if float16 else load(weights + at)
-                store(y + at, flushed(values * scales[row], 1e-24))
+        for term in range(0, terms, LANES):
+            for first in range(0, filters, LANES):
+                _fold_square(weights, first, scales, filters, terms, term, y, float16)
 
     return run
 
 
 def folded_weights(filters: Filters, first: int = 0, last: int | None = None) -> Array:
     """float32 (KH, KW, C/groups, M), with BatchNorm's scale. Packing is most of a short run, so it has kernels too."""
-    stored = filters.weight[first:last]
-    count, terms, float16 = len(stored), stored[0].size, stored.dtype == np.float16 and HAS_FLOAT16
-    source, scaled = copy_with_slack(stored, np.float16 if float16 else np.float32), empty(stored.shape)
-    scales = filters.scale[first:last].astype(np.float32)
-    fold_scales(float16).run(weights=source, scales=scales, filters=count, terms=terms, y=scaled)
-    weights = empty((*stored.shape[1:], count))
-    transpose(0).run(x=scaled, x_step=terms, y=weights, y_step=count, rows=terms, columns=count)
+    float16 = filters.weight.dtype == np.float16 and HAS_FLOAT16
+    stored = np.ascontiguousarray(filters.weight[first:last], np.float16 if float16 else np.float32)
+    weights, scales = empty((*stored.shape[1:], len(stored))), filters.scale[first:last].astype(np.float32)
+    fold_scales(float16).run(
+        weights=stored.ctypes.data, scales=scales, filters=len(stored), terms=stored[0].size, y=weights
+    )
     return weights.transpose(1, 2, 0, 3)
 
 

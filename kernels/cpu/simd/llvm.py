@@ -13,7 +13,7 @@ from minidet.kernels.cpu.simd.isa import FEATURES, LANES
 
 F = TypeVar("F", bound=Callable[..., Any])
 FLOAT, BYTE, INT32, INT64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
-FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+HALF, FLOATS, WORDS = ir.HalfType(), ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 builders: list[Any] = []  # the last is where instructions go; Numba compiles one function at a time
 # The functions that kernels may call. `bridge.py` hands them to Numba, which a run with a warm cache never imports.
 waiting_unrolled: list[Callable[..., Any]] = []
@@ -154,21 +154,16 @@ def _mark_as_vector_code() -> None:
 
 
 def read_vector(pointer: Value, lanes: Value | None = None) -> Value:
+    """The first `lanes` lanes and zeros, or all. Values in float16 become float32."""
     _mark_as_vector_code()
-    source = pointer.viewed(FLOATS.as_pointer())
+    kind, bits = ir.VectorType(pointer.ir.type.pointee, LANES), 16 if pointer.ir.type.pointee == HALF else 32
+    source, align = pointer.viewed(kind.as_pointer()), bits // 8
     if lanes is None:
-        return emit("load", source, align=4)
-    return intrinsic(
-        f"llvm.masked.load.v{LANES}f32.p0", FLOATS, source, lift(4, INT32), first_lanes(lanes), lift(0, FLOATS)
-    )
-
-
-def read_halves(pointer: Value, index: Value) -> Value:
-    """LANES float16 values from the index-th on, as float32."""
-    halves = (pointer.viewed(ir.HalfType().as_pointer()) + index).viewed(
-        ir.VectorType(ir.HalfType(), LANES).as_pointer()
-    )
-    return emit("fpext", emit("load", halves, align=2), FLOATS)
+        values = emit("load", source, align=align)
+    else:
+        operands = source, lift(align, INT32), first_lanes(lanes), Value(kind(None))
+        values = intrinsic(f"llvm.masked.load.v{LANES}f{bits}.p0", kind, *operands)
+    return emit("fpext", values, FLOATS) if bits == 16 else values
 
 
 def write_vector(pointer: Value, vector: Value, lanes: Value | None = None) -> None:

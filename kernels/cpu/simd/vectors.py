@@ -17,7 +17,6 @@ Tile: TypeAlias = list[list[Value]]
 prefetch = unrolled(llvm.prefetch_line)
 sum_lanes: Callable[..., Any] = unrolled(llvm.sum_lanes)
 load = unrolled(llvm.read_vector)
-load_halves: Callable[..., Any] = unrolled(llvm.read_halves)
 
 
 @unrolled
@@ -69,7 +68,6 @@ def keep_first(vector: Value, count: Any, filler: Any) -> Value:
     return select(llvm.first_lanes(lift(count, INT64)), vector, splat(filler))
 
 
-@unrolled
 def flushed(vector: Value, floor: Any) -> Value:
     """Zero where the magnitude is below `floor`."""
     return select(magnitude(vector) < floor, 0.0, vector)
