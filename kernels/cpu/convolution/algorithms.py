@@ -27,7 +27,7 @@ from minidet.kernels.records.layers import POINTWISE, Filters, Window
 from minidet.kernels.records.views import NO_VIEW, View
 
 STREAM_BYTES_PER_CYCLE = 5  # at which a core reads weights that are not in its cache
-UNHIDDEN = 1  # how much of that time is added even where the products take longer
+WEIGHT_CYCLES = 1.2  # added for each, even if the products take longer: it pushes other data out of the cache
 TRANSFORM_CYCLES = 0.9  # for one vector at one point, per point along the tile's side
 # The share of a plain product's time that the inner product takes on Zen 5. With few registers, loads limit it.
 PAIRED_SHARE = 0.72 if ISA.registers == 32 else 0.88
@@ -57,8 +57,7 @@ class Problem(NamedTuple):
 
 def _streamed(vectors: int, cycles: float) -> float:
     """To use so many vectors of weights for so many cycles each."""
-    streaming = FLOAT_BYTES * LANES / STREAM_BYTES_PER_CYCLE
-    return vectors * (max(cycles, streaming) + UNHIDDEN * streaming)
+    return vectors * (max(cycles, FLOAT_BYTES * LANES / STREAM_BYTES_PER_CYCLE) + WEIGHT_CYCLES * LANES)
 
 
 class Algorithm(Protocol):
