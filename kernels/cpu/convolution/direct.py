@@ -210,7 +210,7 @@ class Direct(Layer):
         self, workspace: Workspace, patches: Patches, y: View, residual: View, scratch: int, panels: list[Panel]
     ) -> Job:
         return [
-            multiply(ceil_div(panel.filters, LANES), self.activation.kind, self.bfloat16).bind(
+            multiply(block.columns, self.activation.kind, block.form).bind(
                 x=patches.of(block), starts=patches.starts, pixels=patches.pixels,
                 runs=block.runs, run_step=patches.run_step, length=block.length,
                 weights=block.weights, filters=panel.filters, **self._epilogue(workspace, panel, block, y, residual),

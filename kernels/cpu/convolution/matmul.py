@@ -13,6 +13,7 @@ multiply-adds, and nothing is stored until the sums are whole:
 from typing import Any
 
 from minidet.kernels.cpu.convolution.epilogue import finish
+from minidet.kernels.cpu.convolution.packing import Form
 from minidet.kernels.cpu.runtime.compiler import Call, Floats, Function, Ints, kernel
 from minidet.kernels.cpu.runtime.workspace import Workspace, ceil_div
 from minidet.kernels.cpu.simd import llvm
@@ -32,14 +33,26 @@ def _row_pointers(x: Any, starts: Any, remaining: Any, rows: int) -> list[Value]
 
 
 @unrolled
-def _add_products(sums: Tile, inputs: Any, k: Any, weights: Any, rows: int, bfloat16: int) -> Tile:
+def _add_products(sums: Tile, inputs: Any, k: Any, weights: Any, rows: int, form: int) -> Tile:
     """sums[r][c] += inputs[r][k] * weights[c], for the first `rows` rows."""
     taps = [load(weights + column * LANES) for column in range(len(sums[0]))]
     updated = []
     for pointer, row in zip(inputs[:rows], sums, strict=False):
-        x, pairs = splat(pointer[k]), zip(row, taps, strict=True)
-        updated.append([llvm.dot_bfloat16_pairs(total, x, w) if bfloat16 else total + x * w for total, w in pairs])
+        x, pairs = (
+            llvm.read_pair(pointer + k) if form == Form.NARROW else splat(pointer[k]),
+            zip(row, taps, strict=True),
+        )
+        updated.append([llvm.dot_bfloat16_pairs(s, x, w) if form == Form.BFLOAT16 else s + x * w for s, w in pairs])
     return updated + sums[rows:]
+
+
+@unrolled
+def _by_filter(sums: Tile, form: int) -> Tile:
+    """In the narrow form, neighbouring lanes hold the two halves of one filter's sum."""
+    if form != Form.NARROW:
+        return sums
+    pairs = [zip(row[::2], [*row[1::2], row[-1]], strict=False) for row in sums]
+    return [[llvm.deinterleave(a, b, 0) + llvm.deinterleave(a, b, 1) for a, b in row] for row in pairs]
 
 
 @helper
@@ -57,13 +70,14 @@ def plus(sums: Tile, addend: Any, step: Any, rows: Any) -> Any:
 
 
 @kernel
-def multiply(columns: int, kind: int, bfloat16: int) -> Function:
+def multiply(columns: int, kind: int, form: int) -> Function:
     """y (pixels, filters) = finish(x (pixels, depth) . weights (depth, columns * LANES) + addend).
 
     Pixel p's inputs are `runs` runs of `length` values, from x[starts[p]]: the rows of a convolution's window, so
     no copy of the windows is made. Winograd asks for several such `products`, `x_stride` and `y_stride` apart.
     """
     rows, width = ISA.rows(columns), columns * LANES
+    terms = 2 if form == Form.NARROW else 1  # in a row of weights
     two_thirds, third = 2 * rows // 3, rows // 3  # shorter tiles for the last pixels
 
     def run(
@@ -72,7 +86,7 @@ def multiply(columns: int, kind: int, bfloat16: int) -> Function:
         activation: Floats, residual: Floats, residual_step: int, y: Floats, y_step: int,
         prefetch_x: int, prefetch_y: int, products: int, x_stride: int, y_stride: int,
     ) -> None:  # fmt: skip
-        size = runs * length * width
+        size = runs * length * (width // terms)
         # The next weights are fetched at the pace that has them all in L2 when these are done with.
         pace = (width * rows + pixels - 1) // pixels
         for _ in range(products):
@@ -82,31 +96,31 @@ def multiply(columns: int, kind: int, bfloat16: int) -> Function:
                 if prefetch_x or prefetch_y:
                     for pixel in range(first + 2 * rows, min(pixels, first + 3 * rows)):
                         prefetch_run(x + starts[pixel], prefetch_x * length)
-                        prefetch_run(y + pixel * y_step, prefetch_y * width)
+                        prefetch_run(y + pixel * y_step, prefetch_y * filters)
                 inputs = _row_pointers(x, starts + first, remaining, rows)
                 sums, w = filled(0, rows, columns), weights
                 for window_row in range(runs):
                     start = window_row * run_step
                     if remaining > two_thirds:
-                        for k in range(start, start + length):
-                            sums = _add_products(sums, inputs, k, w, rows, bfloat16)
+                        for k in range(start, start + length, terms):
+                            sums = _add_products(sums, inputs, k, w, rows, form)
                             if columns > 1:  # a narrow tile has no loads to spare
                                 prefetch(ahead)
                             if columns > 2:
                                 prefetch(ahead + LINE)
                             w, ahead = w + width, ahead + pace
                     elif remaining > third:
-                        for k in range(start, start + length):
-                            sums = _add_products(sums, inputs, k, w, two_thirds, bfloat16)
+                        for k in range(start, start + length, terms):
+                            sums = _add_products(sums, inputs, k, w, two_thirds, form)
                             prefetch(ahead)
                             w, ahead = w + width, ahead + LINE
                     else:
-                        for k in range(start, start + length):
-                            sums = _add_products(sums, inputs, k, w, third, bfloat16)
+                        for k in range(start, start + length, terms):
+                            sums = _add_products(sums, inputs, k, w, third, form)
                             w += width
-                sums = plus(sums, addend + first * addend_step, addend_step, remaining)
+                whole = plus(_by_filter(sums, form), addend + first * addend_step, addend_step, remaining)
                 skip = residual + first * residual_step
-                finish(sums, kind, activation, skip, residual_step, y + first * y_step, y_step, remaining, filters)
+                finish(whole, kind, activation, skip, residual_step, y + first * y_step, y_step, remaining, filters)
             x, weights, addend, y = x + x_stride, weights + size, addend + y_stride, y + y_stride
 
     return run
@@ -122,11 +136,11 @@ def bare_epilogue(workspace: Workspace, y: int, y_step: int, accumulate: bool) -
 
 def plain_product(
     workspace: Workspace, *, x: int, x_step: int, pixels: int, length: int, weights: int, filters: int,
-    y: int, y_step: int, accumulate: bool = False,
+    y: int, y_step: int, accumulate: bool = False, columns: int = 0, form: Form = Form.PLAIN,
     runs: int = 1, run_step: int = 0, products: int = 1, x_stride: int = 0, y_stride: int = 0,
 ) -> Call:  # fmt: skip
     """y = x . weights, or y += that, on evenly spaced rows."""
-    return multiply(ceil_div(filters, LANES), ActivationKind.RELU, False).bind(
+    return multiply(columns or ceil_div(filters, LANES), ActivationKind.RELU, form).bind(
         x=x, starts=workspace.starts(1, 0, pixels, x_step), pixels=pixels, runs=runs, run_step=run_step, length=length,
         weights=weights, filters=filters, **bare_epilogue(workspace, y, y_step, accumulate),
         prefetch_x=False, prefetch_y=False, products=products, x_stride=x_stride, y_stride=y_stride,

@@ -1,11 +1,12 @@
 """Lays weights out in the order in which the matrix kernel reads them."""
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidet.kernels.cpu.runtime.compiler import Floats, Function, kernel
-from minidet.kernels.cpu.runtime.workspace import Constants, ceil_div, cut, empty, round_up
+from minidet.kernels.cpu.runtime.workspace import Constants, ceil_div, cut, empty
 from minidet.kernels.cpu.simd.isa import HAS_FLOAT16, ISA, LANES
 from minidet.kernels.cpu.simd.llvm import HALF, unrolled
 from minidet.kernels.cpu.simd.vectors import each, flushed, load, store_tile
@@ -17,6 +18,14 @@ PANEL = ISA.columns * LANES  # filters in one register tile
 K_BLOCK = 768  # terms summed in one go: their weights stay in L2, and rounding errors stay short
 
 
+class Form(IntEnum):
+    """What a lane of packed weights holds."""
+
+    PLAIN = 0  # one term of one filter
+    BFLOAT16 = 1  # two terms of one filter
+    NARROW = 2  # one term, beside the same filter's next. A few filters then fill their vectors, and share each load.
+
+
 class Block(NamedTuple):
     """A share of a sum's terms: `length` of them from `offset` on, in each of `runs` runs from `run` on."""
 
@@ -25,6 +34,8 @@ class Block(NamedTuple):
     offset: int
     length: int
     weights: int  # the address of theirs
+    columns: int = 1  # vectors across them
+    form: Form = Form.PLAIN
     row: int = 0  # the window's row, where each has runs of its own
 
 
@@ -66,14 +77,20 @@ def folded_weights(filters: Filters, first: int = 0, last: int | None = None) ->
 def pack_blocks(constants: Constants, weights: Array, bfloat16: bool = False) -> list[Block]:
     """weights (products, runs, length, filters), for one panel of filters."""
     _, runs, length, filters = weights.shape
-    if filters % LANES:
-        weights = np.pad(weights, [(0, 0)] * 3 + [(0, round_up(filters, LANES) - filters)])
-    if bfloat16:
+    narrow = 2 * filters <= min(3, ISA.columns) * LANES and length % 2 == 0
+    form = Form.BFLOAT16 if bfloat16 else Form.NARROW if narrow else Form.PLAIN
+    across = LANES // 2 if form == Form.NARROW else LANES  # filters in a vector
+    if filters % across:
+        weights = np.pad(weights, [(0, 0)] * 3 + [(0, -filters % across)])
+    if form == Form.BFLOAT16:
         weights, length = paired(to_bfloat16(weights)), length // 2
-    return [
-        Block(run, last - run, offset, end - offset, constants.keep(weights[:, run:last, offset:end]))
-        for run, last, offset, end in k_blocks(runs, length, K_BLOCK, LANES)
-    ]
+    blocks, columns = [], ceil_div(filters, across)
+    for run, last, offset, end in k_blocks(runs, length, K_BLOCK, LANES):
+        part = weights[:, run:last, offset:end]
+        if form == Form.NARROW:
+            part = part.reshape(len(part), -1, 2, part.shape[3]).swapaxes(2, 3)
+        blocks.append(Block(run, last - run, offset, end - offset, constants.keep(part), columns, form))
+    return blocks
 
 
 def k_blocks(runs: int, length: int, terms: int, granule: int) -> list[tuple[int, int, int, int]]:

@@ -43,7 +43,7 @@ from minidet.kernels.records.views import View
 
 Range = tuple[int, int]
 FEW_TILES = 26  # for each thread; with more, threads share out the tiles and not the filters
-NO_TERMS = Block(run=0, runs=0, offset=0, length=0, weights=0)  # its product writes zeros
+NO_TERMS = Block(run=0, runs=0, offset=0, length=0, weights=0, columns=0)  # its product writes zeros
 
 
 class Part(NamedTuple):
@@ -143,7 +143,7 @@ class Winograd(Layer):
     def _pack(self, constants: Constants, filters: Filters) -> None:
         self._weights: dict[int, list[list[Block]]] = {}  # for each panel's first filter, each batch's blocks
         for first in range(0, self.filters, PANEL):
-            u = self._transformed(filters, first)
+            u = self._transformed(filters, first)[..., : self.filters - first]
             self._weights[first] = [
                 [
                     block._replace(run=block.run + low)
@@ -159,6 +159,7 @@ class Winograd(Layer):
                 workspace, x=after(v.address, batch.first * v.stride + block.run * self.part_step + block.offset),
                 x_step=v.step, pixels=v.last - v.first, runs=block.runs, run_step=self.part_step,
                 length=block.length, weights=block.weights, filters=m.step,
+                columns=block.columns, form=block.form,
                 y=after(m.address, batch.first * m.stride), y_step=m.step, accumulate=index > 0,
                 products=batch.points, x_stride=v.stride, y_stride=m.stride,
             )

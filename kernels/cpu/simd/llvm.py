@@ -89,7 +89,7 @@ def lift(value: Any, kind: Any) -> Value:
         return Value(kind([number] * kind.count if isinstance(kind, ir.VectorType) else number))
     if isinstance(kind, ir.VectorType) and not isinstance(value.ir.type, ir.VectorType):
         first = emit("insert_element", kind(ir.Undefined), value, INT32(0))
-        return emit("shuffle_vector", first, first, WORDS([0] * LANES))
+        return emit("shuffle_vector", first, first, ir.VectorType(INT32, kind.count)([0] * kind.count))
     return value
 
 
@@ -164,6 +164,12 @@ def read_vector(pointer: Value, lanes: Value | None = None) -> Value:
         operands = source, lift(align, INT32), first_lanes(lanes), Value(kind(None))
         values = intrinsic(f"llvm.masked.load.v{LANES}f{bits}.p0", kind, *operands)
     return emit("fpext", values, FLOATS) if bits == 16 else values
+
+
+def read_pair(pointer: Value) -> Value:
+    """Two neighbouring floats, in turn across all lanes."""
+    pair = emit("load", pointer.viewed(ir.DoubleType().as_pointer()), align=4)
+    return lift(pair, ir.VectorType(ir.DoubleType(), LANES // 2)).viewed(FLOATS)
 
 
 def write_vector(pointer: Value, vector: Value, lanes: Value | None = None) -> None:
