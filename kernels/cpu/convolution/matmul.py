@@ -38,10 +38,8 @@ def _add_products(sums: Tile, inputs: Any, k: Any, weights: Any, rows: int, form
     taps = [load(weights + column * LANES) for column in range(len(sums[0]))]
     updated = []
     for pointer, row in zip(inputs[:rows], sums, strict=False):
-        x, pairs = (
-            llvm.read_pair(pointer + k) if form == Form.NARROW else splat(pointer[k]),
-            zip(row, taps, strict=True),
-        )
+        x = llvm.read_pair(pointer + k) if form == Form.NARROW else splat(pointer[k])
+        pairs = zip(row, taps, strict=True)
         updated.append([llvm.dot_bfloat16_pairs(s, x, w) if form == Form.BFLOAT16 else s + x * w for s, w in pairs])
     return updated + sums[rows:]
 
