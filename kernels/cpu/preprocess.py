@@ -5,7 +5,7 @@ import numpy as np
 from minidet.kernels.cpu.runtime.compiler import Bytes, Floats, Function, Ints, kernel
 from minidet.kernels.cpu.runtime.workspace import SCRATCH, Job, Phase, Workspace, ceil_div, cut, round_up
 from minidet.kernels.cpu.simd.isa import LANES
-from minidet.kernels.cpu.simd.llvm import Value, unrolled
+from minidet.kernels.cpu.simd.llvm import Value, reordered, unrolled
 from minidet.kernels.cpu.simd.vectors import floor, load, maximum, minimum, splat, store, sum_lanes
 from minidet.kernels.records.resizing import Placement, Rounding
 from minidet.kernels.records.views import View
@@ -21,37 +21,40 @@ def _truncated(level: Value, steps: int) -> Value:
     return floor(level * steps) * (1 / steps)
 
 
+@unrolled
+def _in_order(pixel: Value, rgb: int) -> Value:
+    return reordered(pixel, [2, 1, 0, *range(3, LANES)]) if rgb else pixel
+
+
 @kernel
-def resize_across(grey: int) -> Function:
+def resize_across(grey: int, rgb: int) -> Function:
     """The picture's rows `rows` (count,) to y (count, width, 3), by starts (width,) and weights (width, taps).
 
-    Each row is first widened to floats in `line`. `red` is where the picture's third channel goes.
+    Each row is first widened to floats in `line`. A pixel takes a whole vector; the next overwrites its spare lanes.
     """
 
     def run(
         picture: Bytes, row_bytes: int, length: int, rows: Ints, count: int, starts: Ints, weights: Floats, taps: int,
-        red: int, rounding: int, line: Floats, y: Floats, width: int,
+        rounding: int, line: Floats, y: Floats, width: int,
     ) -> None:  # fmt: skip
-        for index in range(length, length + taps):  # read with a weight of 0, so it must not hold a NaN
-            line[index] = 0
+        whole = length // LANES * LANES
+        for index in range(length, length + taps + LANES, LANES):  # read with a weight of 0, so it must hold no NaN
+            store(line + index, splat(0))
         for row in range(count):
             source = picture + rows[row] * row_bytes
-            for index in range(length):
-                line[index] = source[index]
+            for index in range(0, whole, LANES):
+                store(line + index, load(source + index))
+            store(line + whole, load(source + whole, length - whole))
             for column in range(width):
-                w, target = weights + column * taps, y + 3 * column
+                w, total = weights + column * taps, splat(0)
                 if grey:
-                    total = splat(0)
                     for tap in range(0, taps, LANES):
                         total = total + load(line + (starts[column] + tap)) * load(w + tap)
-                    target[0] = target[1] = target[2] = sum_lanes(total)
+                    store(y + 3 * column, splat(sum_lanes(total)))
                 else:
-                    pixel = line + 3 * starts[column]
-                    b, g, r = pixel[0] * w[0], pixel[1] * w[0], pixel[2] * w[0]
-                    for tap in range(1, taps):
-                        pixel += 3
-                        b, g, r = b + pixel[0] * w[tap], g + pixel[1] * w[tap], r + pixel[2] * w[tap]
-                    target[2 - red], target[1], target[red] = b, g, r
+                    for tap in range(taps):
+                        total = total + load(line + 3 * (starts[column] + tap)) * w[tap]
+                    store(y + 3 * column, _in_order(total, rgb))
             for index in range(0, 3 * width if rounding else 0, LANES):
                 level = load(y + index)
                 store(y + index, _whole(level) if rounding == Rounding.PILLOW else _truncated(level, 128))
@@ -91,16 +94,16 @@ def place(
     if grey:
         weights = np.pad(weights, [(0, 0), (0, round_up(weights.shape[1], LANES) - weights.shape[1])])
     column_starts, column_weights = workspace.keep(how.across.starts, np.int64), workspace.keep(weights)
-    between = workspace.reserve(SCRATCH, length + weights.shape[1])
+    between = workspace.reserve(SCRATCH, length + weights.shape[1] + 2 * LANES)
     gains, offsets = (workspace.keep(np.tile(numbers, y.width)) for numbers in (how.gain, how.offset))
     phase = Phase()
     for first, last in cut(height, round_up(ceil_div(height, 48), workspace.threads)):
         starts = how.down.starts[first:last]
         rows = np.flatnonzero(np.bincount((starts[:, None] + np.arange(taps)).ravel()))  # a strong shrink skips most
-        workspace.reserve(between, len(rows) * 3 * width)
-        across = resize_across(grey).bind(
+        workspace.reserve(between, len(rows) * 3 * width + LANES)
+        across = resize_across(grey, how.rgb and not grey).bind(
             picture=picture, row_bytes=row_bytes, length=length, rows=workspace.keep(rows, np.int64), count=len(rows),
-            starts=column_starts, weights=column_weights, taps=weights.shape[1], red=0 if how.rgb else 2,
+            starts=column_starts, weights=column_weights, taps=weights.shape[1],
             rounding=how.rounding, line=SCRATCH, y=between, width=width,
         )  # fmt: skip
         down = resize_down().bind(

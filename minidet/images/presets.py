@@ -25,6 +25,8 @@ def aligned_linear(source: int, target: int) -> Taps:
 
 def linear(source: int, target: int) -> Taps:
     """OpenCV: the pictures' edges coincide, shrinking does not average, and weights have 11 bits."""
+    if source == target:
+        return nearest(source, target)
     starts, weights = _between(((np.arange(target) + 0.5) * source / target - 0.5).astype(np.float32), source)
     return Taps(starts, np.round(weights * 2048) / 2048)
 

@@ -14,6 +14,7 @@ from minidet.kernels.cpu.simd.isa import FEATURES, LANES
 F = TypeVar("F", bound=Callable[..., Any])
 FLOAT, BYTE, INT32, INT64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 HALF, FLOATS, WORDS = ir.HalfType(), ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+_STORED = {FLOAT: ("f32", 4, "bitcast"), HALF: ("f16", 2, "fpext"), BYTE: ("i8", 1, "uitofp")}
 builders: list[Any] = []  # the last is where instructions go; Numba compiles one function at a time
 # The functions that kernels may call. `bridge.py` hands them to Numba, which a run with a warm cache never imports.
 waiting_unrolled: list[Callable[..., Any]] = []
@@ -154,16 +155,17 @@ def _mark_as_vector_code() -> None:
 
 
 def read_vector(pointer: Value, lanes: Value | None = None) -> Value:
-    """The first `lanes` lanes and zeros, or all. Values in float16 become float32."""
+    """The first `lanes` lanes and zeros, or all. Bytes and float16 become float32."""
     _mark_as_vector_code()
-    kind, bits = ir.VectorType(pointer.ir.type.pointee, LANES), 16 if pointer.ir.type.pointee == HALF else 32
-    source, align = pointer.viewed(kind.as_pointer()), bits // 8
+    name, size, widen = _STORED[pointer.ir.type.pointee]
+    kind = ir.VectorType(pointer.ir.type.pointee, LANES)
+    source = pointer.viewed(kind.as_pointer())
     if lanes is None:
-        values = emit("load", source, align=align)
+        values = emit("load", source, align=size)
     else:
-        operands = source, lift(align, INT32), first_lanes(lanes), Value(kind(None))
-        values = intrinsic(f"llvm.masked.load.v{LANES}f{bits}.p0", kind, *operands)
-    return emit("fpext", values, FLOATS) if bits == 16 else values
+        operands = source, lift(size, INT32), first_lanes(lanes), Value(kind(None))
+        values = intrinsic(f"llvm.masked.load.v{LANES}{name}.p0", kind, *operands)
+    return emit(widen, values, FLOATS)
 
 
 def read_pair(pointer: Value) -> Value:
@@ -200,8 +202,8 @@ def is_nan(x: Value) -> Value:
     return emit("fcmp_unordered", "uno", x, x)
 
 
-def rotate(vector: Value, lanes: int) -> Value:
-    return emit("shuffle_vector", vector, vector, WORDS([(i + lanes) % LANES for i in range(LANES)]))
+def reordered(vector: Value, sources: list[int]) -> Value:
+    return emit("shuffle_vector", vector, vector, WORDS(sources))
 
 
 def first_lane(vector: Value) -> Value:

@@ -58,7 +58,7 @@ def minimum_or_nan(a: Value, b: Value) -> Value:
 @unrolled
 def max_lanes(vector: Value) -> Value:
     for level in range(LANES.bit_length() - 1):
-        vector = maximum_or_nan(vector, llvm.rotate(vector, 1 << level))
+        vector = maximum_or_nan(vector, llvm.reordered(vector, [lane ^ 1 << level for lane in range(LANES)]))
     return llvm.first_lane(vector)
 
 
