@@ -21,11 +21,24 @@ from minidet.kernels.cpu.simd.llvm import FLOATS, INT32, WORDS, Value, helper, l
 from minidet.kernels.cpu.simd.vectors import load, splat, store
 from minidet.kernels.records import Array
 
+HANDFUL = 400  # boxes, up to which sorting them costs more than it saves
 FEW = 2000  # boxes, below which the tree costs more than it saves
 CLASS_BATCH = 256  # boxes of small classes that go through the kernel together
 LABEL, SUPPRESSED = 4, -(2**31)  # the table's row of labels, and the label of a box that is out
+SCORE = 5  # a further row where boxes are not sorted; a box that is out has minus infinity
 INDEX = 0xFFFFFFFF  # the bits of a sort key that hold its box's index
 STACK = 16 * LANES  # vectors of the tree that can wait for their visit
+
+
+@helper
+def _is_finite(box: Floats, score: float) -> bool:
+    zero = np.float32(0)  # times infinity or NaN, it gives NaN
+    return bool((box[0] * zero + box[1] * zero) + (box[2] * zero + box[3] * zero) + score * zero == 0)
+
+
+@helper
+def _enter(entry: Floats, step: int, box: Floats) -> None:
+    entry[0], entry[step], entry[2 * step], entry[3 * step] = box[0], box[1], box[2], box[3]
 
 
 @kernel
@@ -35,12 +48,12 @@ def sort_keys() -> Function:
     Boxes that are not finite get none. Returns how many keys there are.
     """
 
-    def run(boxes: Floats, scores: Words, count: int, keys: Ints) -> int:
+    def run(boxes: Floats, scores: Floats, count: int, keys: Ints) -> int:
         finite = 0
         for i in range(count):
-            box, bits = boxes + 4 * i, np.int64(scores[i])
+            bits = np.int64(_as_words(scores)[i])
             size = bits & 0x7FFFFFFF  # floats of one sign are in the order of their bits
-            if size < 0x7F800000 and math.isfinite(np.float64(box[0]) + box[1] + box[2] + box[3]):
+            if _is_finite(boxes + 4 * i, scores[i]):
                 keys[finite] = (size if bits < 0 else -size) << 32 | i
                 finite += 1
         return finite
@@ -54,13 +67,18 @@ def _touching(table: Any, step: Any, at: Any, box: Any) -> Any:
     return llvm.lane_bits((x1 < box[2]) & (y1 < box[3]) & (x2 > box[0]) & (y2 > box[1]))
 
 
-@unrolled
-def _overlapping(table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any, final: Any) -> Any:
-    """Suppresses the boxes of a vector that overlap too much if that is `final`, or else returns them as bits."""
+def _hits(table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any) -> tuple[Value, Value]:
+    """Which boxes of a vector have this label and overlap the box too much, and the vector's labels."""
     *others, labels = (load(table + (row * step + at)) for row in range(5))
     shared, union = intersection_and_union([splat(side) for side in box], others)
     alike = llvm.emit("icmp_signed", "==", labels.viewed(WORDS), lift(label, WORDS))
-    hits = alike & (shared / union > threshold)
+    return alike & (shared / union > threshold), labels
+
+
+@unrolled
+def _overlapping(table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any, final: Any) -> Any:
+    """Suppresses the boxes of a vector that overlap too much if that is `final`, or else returns them as bits."""
+    hits, labels = _hits(table, step, at, box, label, threshold)
     marked = select(final, select(hits, lift(SUPPRESSED, WORDS).viewed(FLOATS), labels), labels)
     store(table + (LABEL * step + at), marked)
     return select(final, 0, llvm.lane_bits(hits))
@@ -130,8 +148,7 @@ def suppress_sorted(tree: int, chosen: int) -> Function:
             rank = layout[entry] if tree else entry
             index = keys[rank] & INDEX
             entries[rank], labels[entry] = entry, classes[index]
-            for row in range(4):
-                table[row * step + entry] = boxes[4 * index + row]
+            _enter(table + entry, step, boxes + 4 * index)
         root, survivors = _grow_tree(table, step, labels, leaves) if tree else 0, 0
         for rank in range(count):
             index, entry = keys[rank] & INDEX, entries[rank]
@@ -161,6 +178,53 @@ def suppress_sorted(tree: int, chosen: int) -> Function:
                             labels[hit] = SUPPRESSED
                         bits &= bits - 1
         return survivors
+
+    return run
+
+
+@unrolled
+def _outlive(table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any, best: Any) -> Any:
+    """Takes out the boxes of a vector that the winner suppresses. `best` holds each lane's top score, and where."""
+    scores = select(_hits(table, step, at, box, label, threshold)[0], -math.inf, load(table + (SCORE * step + at)))
+    store(table + (SCORE * step + at), scores)
+    better = scores > best[0]
+    return [select(better, scores, best[0]), select(better, splat(llvm.emit("sitofp", at, llvm.FLOAT)), best[1])]
+
+
+@unrolled
+def _first_best(best: Any) -> Any:
+    """The lowest entry that has the top score."""
+    scores, entries = best[0], best[1] + Value(FLOATS([*map(float, range(LANES))]))
+    negated = select(scores < llvm.largest_lane(scores), -math.inf, 0 - entries)
+    return llvm.emit("fptosi", 0 - llvm.largest_lane(negated), llvm.INT64)
+
+
+@kernel
+def suppress_unsorted() -> Function:
+    """Plain greedy NMS in one call, which lists the survivors in `kept` and returns how many there are.
+
+    Each pass over the boxes suppresses for one survivor and finds the next. The table (6, step) follows `kept`.
+    """
+
+    def run(boxes: Floats, scores: Floats, classes: Words, count: int, threshold: float, kept: Ints) -> int:
+        table, step = _as_floats(kept + count), count + LANES - count % LANES
+        labels, left = _as_words(table + LABEL * step), table + SCORE * step
+        for row in range(SCORE + 1):
+            store(table + ((row + 1) * step - LANES), splat(-math.inf))
+        for i in range(count):
+            _enter(table + i, step, boxes + 4 * i)
+            labels[i], left[i] = classes[i], scores[i] if _is_finite(boxes + 4 * i, scores[i]) else np.float32(-np.inf)
+        winner, survivors = count, 0  # the first is a spare entry, which overlaps nothing
+        while True:
+            box = (table[winner], table[step + winner], table[2 * step + winner], table[3 * step + winner])
+            label, best = labels[winner], (splat(-math.inf), splat(0))
+            for at in range(0, step, LANES):
+                best = _outlive(table, step, at, box, label, threshold, best)
+            winner = _first_best(best)
+            if left[winner] == -math.inf:
+                return survivors
+            kept[survivors], left[winner] = winner, -math.inf
+            survivors += 1
 
     return run
 
@@ -201,7 +265,11 @@ def _survivors(
 def suppress(
     boxes: Array, scores: Array, classes: Array, threshold: float, beta: float = 0, suppressors: Array | None = None
 ) -> Array:
-    corners, keys = memory_of(boxes), np.empty(len(scores), np.int64)
+    corners, count = memory_of(boxes), len(scores)
+    if count <= HANDFUL and not beta and suppressors is None:
+        room, code = np.empty(4 * (count + LANES), np.int64), suppress_unsorted().positional
+        return room[: code(corners, memory_of(scores), memory_of(classes), count, threshold, memory_of(room))]
+    keys = np.empty(count, np.int64)
     keys = keys[: sort_keys().positional(corners, memory_of(scores), len(keys), memory_of(keys))]
     rule = (corners, memory_of(classes), threshold, beta, None if suppressors is None else memory_of(suppressors))
     if len(keys) <= FEW:

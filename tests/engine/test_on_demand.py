@@ -39,7 +39,7 @@ def detect(program, heads, conf):
 @pytest.mark.parametrize(("share", "sparse_levels"), [(1, 2), (0, 0)])
 def test_cpu_branches_on_demand_give_the_dense_boxes(kind, share, sparse_levels, monkeypatch):
     (graph, heads), calls, real = detector_graph(kind), [], cpu.convolve_at
-    monkeypatch.setattr(cpu, "SPARSE_SHARE", share)
+    monkeypatch.setattr(cpu, "most_cells", lambda _, pixels: share * pixels)
     monkeypatch.setattr(cpu, "convolve_at", lambda *arguments: calls.append(1) or real(*arguments))
     reference = Target("numpy").prepare(graph)
     conf = float(np.sort(detect(reference, heads, 0)[:, 4])[-400:-398].mean())
@@ -51,6 +51,6 @@ def test_cpu_branches_on_demand_give_the_dense_boxes(kind, share, sparse_levels,
 @pytest.mark.parametrize("kind", ["dfl", "grid"])
 def test_a_branch_that_is_not_finite_fails_the_picture(kind, monkeypatch):
     graph, heads = detector_graph(kind, spoil=np.nan)
-    monkeypatch.setattr(cpu, "SPARSE_SHARE", 1)
+    monkeypatch.setattr(cpu, "most_cells", lambda _, pixels: pixels)
     with pytest.raises(InputError, match="not finite"):
         detect(Target("cpu").prepare(graph), heads, 0.1)

@@ -10,11 +10,15 @@ import numpy as np
 
 from minidet.kernels.cpu.convolution.direct import Direct
 from minidet.kernels.cpu.runtime.compiler import Floats, Function, Ints, kernel, run_now
+from minidet.kernels.cpu.runtime.layer import Layer
 from minidet.kernels.cpu.runtime.workspace import Workspace, empty
 from minidet.kernels.cpu.simd.isa import LANES
 from minidet.kernels.cpu.simd.vectors import load, splat, store
 from minidet.kernels.records import Array
 from minidet.kernels.records.views import View
+
+SHARE = 0.04  # a cell with its neighbours, and without Winograd, costs as much as 25 of the whole map's
+START_CYCLES = 700_000  # for the Python here, and for weights that are not in the cache
 
 
 @kernel
@@ -60,6 +64,11 @@ def gather_windows(listed: int) -> Function:
                     y += channels
 
     return run
+
+
+def most_cells(layers: Sequence[Layer], pixels: int) -> int:
+    """Up to how many cells `convolve_at` is quicker than running these layers on the whole map."""
+    return max(0, int(SHARE * (pixels - START_CYCLES / sum(layer.cycles_per_pixel for layer in layers))))
 
 
 def convolve_at(workspace: Workspace, layers: Sequence[Direct], x: View, cells: Array) -> Array:

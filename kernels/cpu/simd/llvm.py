@@ -154,7 +154,7 @@ def _mark_as_vector_code() -> None:
     attributes.add("optsize")
 
 
-def read_vector(pointer: Value, lanes: Value | None = None) -> Value:
+def read_vector(pointer: Value, lanes: Any = None) -> Value:
     """The first `lanes` lanes and zeros, or all. Bytes and float16 become float32."""
     _mark_as_vector_code()
     name, size, widen = _STORED[pointer.ir.type.pointee]
@@ -196,6 +196,13 @@ def sum_lanes(vector: Value) -> Value:
     total = intrinsic(f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, lift(0, FLOAT), vector)
     total.ir.fastmath.add("reassoc")
     return total
+
+
+def largest_lane(vector: Value) -> Value:
+    """Of a vector that holds no NaN."""
+    largest = intrinsic(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, vector)
+    largest.ir.fastmath.add("nnan")
+    return largest
 
 
 def is_nan(x: Value) -> Value:

@@ -28,7 +28,7 @@ from minidet.kernels.cpu import (
 )
 from minidet.kernels.cpu.convolution.algorithms import Problem, prepare_convolution
 from minidet.kernels.cpu.convolution.direct import Direct
-from minidet.kernels.cpu.convolution.sparse import convolve_at
+from minidet.kernels.cpu.convolution.sparse import convolve_at, most_cells
 from minidet.kernels.cpu.runtime.layer import Layer, chain, pays_to_chain
 from minidet.kernels.cpu.runtime.schedule import Schedule
 from minidet.kernels.cpu.runtime.workspace import (
@@ -47,8 +47,6 @@ from minidet.kernels.records.heads import Head, Query
 from minidet.kernels.records.layers import Filters
 from minidet.kernels.records.resizing import Placement
 from minidet.kernels.records.views import NO_VIEW, View
-
-SPARSE_SHARE = 0.04  # of a level's cells, up to which computing a branch only where they pass is the quicker
 
 
 class CpuProgram(Program):
@@ -270,7 +268,8 @@ class CpuProgram(Program):
         """If few cells pass, only at those, and then it returns whether the output is finite where it was computed."""
         gate, cells = self._views[branch.gate.name], None
         if head and branch.suits(head):
-            cells = decode.passing_cells(gate, head, conf, int(gate.pixels * SPARSE_SHARE))
+            most = most_cells([self._layers[node.name] for node in branch.nodes], gate.pixels)
+            cells = decode.passing_cells(gate, head, conf, most)
         if cells is None:
             spans = [self._phases_of[node.name] for node in branch.nodes if node.name in self._phases_of]
             self._run(spans[0][0], spans[-1][1])
