@@ -145,7 +145,8 @@ def _add_step(sums: Tile, x: Value, steps: Any, w: Value, rows: int) -> Tile:
 
 @unrolled
 def _prefetch_next(weights: Value, x: Value) -> None:
-    for pointer in (weights, weights + LINE, x):
+    """A small tile has few loads to spare."""
+    for pointer in (weights, weights + LINE, x) if WIDTH > LINE else [weights]:
         prefetch(pointer)
 
 
