@@ -37,7 +37,7 @@ def _with_class_count(model: Model, measure: Callable[[Shapes], int], found: int
 
 def _finite(values: Array) -> bool:
     if values.dtype == np.float16:  # NumPy's own test is slow for these. Only inf and NaN set all five exponent bits.
-        return bool((values.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
+        return bool(values.view(np.int16).max(initial=0) < 0x7C00 and values.view(np.uint16).max(initial=0) < 0xFC00)
     return values.dtype.kind == "f" and bool(np.isfinite(values).all())
 
 

@@ -5,6 +5,7 @@ mix many channels; for any others `balancing_factors` declines, and the layer ta
 """
 
 from math import sqrt
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,8 @@ from minidet.kernels.cpu.runtime.workspace import (
     round_up,
 )
 from minidet.kernels.cpu.simd.isa import LANES
-from minidet.kernels.cpu.simd.vectors import keep_first, load, root, splat, store
+from minidet.kernels.cpu.simd.llvm import Value, select, unrolled
+from minidet.kernels.cpu.simd.vectors import keep_first, load, root, splat, store, sum_lanes
 from minidet.kernels.records import Array
 from minidet.kernels.records.activations import ActivationKind
 
@@ -28,20 +30,50 @@ TINY = 1e-30  # added to a filter's squares, so that one of zeros has a scale to
 MOST_IMBALANCE = 32  # see `balancing_factors`; trained layers reach about 7
 
 
+@unrolled
+def _is_zero(squares: Value, count: Any) -> Value:
+    return keep_first(select(squares > 0, 0, splat(1)), count, 0.0)
+
+
+@kernel
+def sum_channel_squares() -> Function:
+    """w (channels, taps, filters) to y (channels, 3): its squares, those times `scales` (filters,), and its zeros."""
+
+    def run(w: Floats, channels: int, taps: int, filters: int, scales: Floats, y: Floats) -> None:
+        for _ in range(channels):
+            plain, scaled, zeros = splat(0), splat(0), splat(0)
+            for m in range(0, filters, LANES):
+                squares = splat(0)
+                for tap in range(taps):
+                    values = keep_first(load(w + (tap * filters + m)), filters - m, 0.0)
+                    squares = squares + values * values
+                plain, scaled = plain + squares, scaled + squares * load(scales + m, filters - m)
+                zeros = zeros + _is_zero(squares, filters - m)
+            y[0], y[1], y[2] = sum_lanes(plain), sum_lanes(scaled), sum_lanes(zeros)
+            w, y = w + taps * filters, y + 3
+
+    return run
+
+
 def balancing_factors(w: Array) -> Array | None:
-    """The size of each channel of w (KH, KW, channels, filters), once every filter is scaled to a mean square of 1.
+    """The size of each channel of w, as `folded_weights` gives it, once every filter is scaled to a mean square of 1.
 
     A large input spreads its rounding error to every filter, even to those that do not read it. So this gives None
     if most filters skip most channels, or if some channel is read only by filters that are far smaller than the rest.
     """
-    with np.errstate(over="ignore"):  # infinity fails the check below
-        squares = np.einsum("ijkm,ijkm->km", w, w)
-        channels, filters = squares.sum(1).astype(np.float64), squares.sum(0)
-    if not SMALLEST < sqrt(filters.max()) < LARGEST or 2 * np.count_nonzero(squares == 0) > squares.size:
+    (height, width, depth, count), filters = w.shape, np.einsum("ijkm,ijkm->m", w, w)
+    if not SMALLEST < sqrt(filters.max()) < LARGEST:
         return None
-    shares = np.einsum("km,m->k", squares, 1 / (filters + TINY))
+    sums = np.empty((depth, 3), np.float32)
+    sum_channel_squares().run(
+        w=w.transpose(2, 0, 1, 3), channels=depth, taps=height * width, filters=count,
+        scales=1 / (filters + TINY), y=sums,
+    )  # fmt: skip
+    channels, shares, zeros = sums.T.astype(np.float64)
+    if 2 * zeros.sum() > depth * count:
+        return None
     readers = channels[shares > 0] / shares[shares > 0]  # the mean square size of the filters that read each channel
-    factors: Array = np.sqrt(shares * len(channels) / len(filters)).astype(np.float32)
+    factors: Array = np.sqrt(shares * depth / count).astype(np.float32)
     return factors if readers.mean() < MOST_IMBALANCE * readers.min() else None
 
 
