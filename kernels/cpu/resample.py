@@ -86,24 +86,27 @@ def resample(workspace: Workspace, x: View, y: View, down: Taps, across: Taps) -
     column_starts, column_weights = workspace.keep(across.starts, np.int64), workspace.keep(across.weights)
     cycles = (down.weights.size * x.width + across.weights.size * y.height) * ceil_div(x.channels, LANES)
     rows, phase = max(1, CACHE_BYTES // 16 // (FLOAT_BYTES * row_floats)), Phase()
+    keeps_rows = np.array_equal(down.starts, np.arange(y.height)) and np.array_equal(down.weights, [[1]] * y.height)
     for top, bottom in workspace.share(y.height, cycles):
         job = Job()
         for first, last in ((top + a, top + b) for a, b in cut(bottom - top, ceil_div(bottom - top, rows))):
-            workspace.reserve(SCRATCH, (last - first) * row_floats)
-            job += [
-                code.bind(
+            if keeps_rows:  # as strip pooling along the rows does
+                between = x.moved(x.at(first))
+            else:
+                between = View(SCRATCH, last - first, x.width, x.channels, x.channels)
+                workspace.reserve(SCRATCH, (last - first) * row_floats)
+                job.append(code.bind(
                     x=x.address, x_step=x.width * x.step, x_line=x.step,
                     starts=workspace.keep(down.starts[first:last], np.int64),
                     weights=workspace.keep(down.weights[first:last]), taps=down.weights.shape[1],
                     y=SCRATCH, y_step=row_floats, y_line=x.channels,
                     outputs=last - first, lines=x.width, channels=x.channels,
-                ),
-                code.bind(
-                    x=SCRATCH, x_step=x.channels, x_line=row_floats,
-                    starts=column_starts, weights=column_weights, taps=across.weights.shape[1],
-                    y=y.at(first), y_step=y.step, y_line=y.width * y.step,
-                    outputs=y.width, lines=last - first, channels=x.channels,
-                ),
-            ]  # fmt: skip
+                ))  # fmt: skip
+            job.append(code.bind(
+                x=between.address, x_step=between.step, x_line=x.width * between.step,
+                starts=column_starts, weights=column_weights, taps=across.weights.shape[1],
+                y=y.at(first), y_step=y.step, y_line=y.width * y.step,
+                outputs=y.width, lines=last - first, channels=x.channels,
+            ))  # fmt: skip
         phase.append(job)
     return phase

@@ -4,7 +4,9 @@ import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, update_wrapper
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from minidet.errors import MinidetError
 from minidet.kernels.records import Array
 
 ROW = 64  # values to a pixel, where an op treats all values alike
+LITTLE_WORK = 80_000  # values, which one thread gets through before a second could join it
 _recent = threading.local()
 
 
@@ -89,15 +92,16 @@ class Op:
     def _prepare(self, target: Target, maps: Sequence[Array], others: Mapping[str, Any]) -> Callable[..., Array]:
         shapes = [x.shape[1:] for x in maps]
         # An elementwise op can take any memory order as rows of its own kind, with no transpose.
-        flat = self._elementwise and len(set(shapes)) == 1 and not np.prod(shapes[0]) % ROW and target.device == "cpu"
-        first, *later = [(ROW, int(np.prod(shapes[0])) // ROW, 1)] * len(maps) if flat else shapes
+        flat = self._elementwise and len(set(shapes)) == 1 and not prod(shapes[0]) % ROW and target.device == "cpu"
+        first, *later = [(ROW, prod(shapes[0]) // ROW, 1)] * len(maps) if flat else shapes
         g = Builder(first, activation="linear")  # which is what activation=None then means
         inputs = [g.input, *(g.add_node(None, Input(), [], shape) for shape in later)]
         given = (
             {"maps": inputs} if "maps" in self.__signature__.parameters else dict(zip(self._maps, inputs, strict=False))
         )
-        program = target.prepare(g.finish([self.record(g, **given, **others)]))
-
+        graph = g.finish([self.record(g, **given, **others)])
+        work = sum(prod(node.shape) + graph.macs(node) // 16 for node in graph.nodes.values())
+        program = (target if work > LITTLE_WORK else replace(target, threads=1)).prepare(graph)
         shapes_last = [(height, width, channels) for channels, height, width in shapes]
 
         def run(*arrays: Any) -> Array:
