@@ -166,8 +166,9 @@ class Target:
             return ReferenceProgram(graph)
         if self.device == "cpu":
             from minidet.engine.backends.cpu import CpuProgram
+            from minidet.engine.backends.cpu_network import CpuNetwork, PackedWeights
 
-            return CpuProgram(graph, self.precision, self.thread_count)
+            return CpuProgram(CpuNetwork(graph, PackedWeights(self.precision)), self.thread_count)
         from minidet.engine.backends.cuda import CudaProgram
 
         return CudaProgram(graph, self.precision, self.device)

@@ -1,6 +1,5 @@
 """The Numba back end: decides once how every layer runs, then replays those calls for each image."""
 
-import copy
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
@@ -12,8 +11,9 @@ import numpy as np
 from minidet.engine import graph as ops
 from minidet.engine import memory, on_demand
 from minidet.engine.backends import Program, Step, joined_candidates, timed
+from minidet.engine.backends.cpu_network import CpuNetwork
 from minidet.engine.graph import Graph, Node
-from minidet.engine.rewrites import CPU_REWRITES, rewrite, same_size_pool
+from minidet.engine.rewrites import same_size_pool
 from minidet.kernels.cpu import (
     attention,
     decode,
@@ -26,13 +26,10 @@ from minidet.kernels.cpu import (
     softmax,
     transpose,
 )
-from minidet.kernels.cpu.convolution.algorithms import Problem, prepare_convolution
-from minidet.kernels.cpu.convolution.direct import Direct
 from minidet.kernels.cpu.convolution.sparse import convolve_at, most_cells
-from minidet.kernels.cpu.runtime.layer import Layer, chain, pays_to_chain
+from minidet.kernels.cpu.runtime.layer import chain, pays_to_chain
 from minidet.kernels.cpu.runtime.schedule import Schedule
 from minidet.kernels.cpu.runtime.workspace import (
-    Constants,
     Phase,
     Workspace,
     argument,
@@ -41,60 +38,18 @@ from minidet.kernels.cpu.runtime.workspace import (
     empty,
     working_memory,
 )
-from minidet.kernels.forking import preparing
 from minidet.kernels.records import Array
 from minidet.kernels.records.heads import Head, Query
-from minidet.kernels.records.layers import Filters
 from minidet.kernels.records.resizing import Placement
 from minidet.kernels.records.views import NO_VIEW, View
 
 
 class CpuProgram(Program):
-    _arena: Array
-    _largest_scratch: Array  # that this program, or any that borrows its memory, has needed
-
-    def __init__(self, graph: Graph, precision: str, threads: int):
-        self._precision, self._weights = precision, Constants()
-        self._packed: dict[tuple[object, ...], Layer] = {}  # shared with this network's programs for other sizes
-        self._plain: dict[Layer, Direct] = {}
-        self._adopt(graph)._plan(threads)
-
-    def resized(self, graph: Graph) -> "CpuProgram":
-        return self._twin()._adopt(graph)._plan(self._threads, lender=self)
-
-    def spare(self) -> "CpuProgram":
-        return self._twin()._plan(1)
-
-    def _twin(self) -> "CpuProgram":
-        twin = copy.copy(self)
-        vars(twin).pop("_in_place", None)
-        return twin
-
-    def _adopt(self, graph: Graph) -> "CpuProgram":
-        """Rewrites the graph, and packs the weights that are not packed yet."""
-        graph = rewrite(graph, CPU_REWRITES)
-        self._branches = on_demand.branches(graph)
-        self.graph = graph = on_demand.branches_last(graph, self._branches)
-        self._layers: dict[str, Layer] = {}
-        for node in graph.nodes.values():
-            match node.op:
-                case ops.Conv(filters):
-                    key = (node.name, filters.weight.shape, filters.window, filters.activation, _digest(filters))
-                    if key not in self._packed:
-                        problem = Problem(filters, *node.size, self._precision)
-                        self._packed[key] = prepare_convolution(self._weights, problem)
-                    self._layers[node.name] = self._packed[key]
-                case ops.MaxPool(window, zero_padded):
-                    self._layers[node.name] = pooling.MaxPool(window, node.channels, zero_padded)
-                case ops.Rearrange(sources, down):
-                    channels = graph.nodes[node.inputs[0]].channels
-                    if order := shuffle.Focus.order_of(sources, down, channels):
-                        self._layers[node.name] = shuffle.Focus(channels, order)
-        return self
-
-    def _plan(self, threads: int, in_place: bool = False, lender: "CpuProgram | None" = None) -> "CpuProgram":
-        """Everything but the packed weights. `in_place` works on the caller's own channels-last arrays."""
-        graph, workspace, self._threads = self.graph, Workspace(threads), threads
+    def __init__(self, network: CpuNetwork, threads: int, in_place: bool = False, lender: "CpuProgram | None" = None):
+        """`in_place` works on the caller's own channels-last arrays. `lender` shares its working memory."""
+        self._network, self._layers, self._branches = network, network.layers, network.branches
+        self.graph = graph = network.graph
+        self._threads, workspace = threads, Workspace(threads)
         groups = self._groups()
         self._unstored = {node.name for group in groups if not _is_spp(group) for node in group[:-1]}
         ends = [(name, argument(index)) for index, name in enumerate([*graph.inputs, *graph.outputs])]
@@ -103,7 +58,7 @@ class CpuProgram(Program):
             if isinstance(node.op, ops.Constant):
                 lent[node.name] = workspace.keep(node.op.values.transpose(1, 2, 0))
         views, size = memory.plan(graph, groups, self._unstored, lent=lent)
-        self._arena = working_memory(size, lender._arena if lender else None)
+        self._arena: Array = working_memory(size, lender._arena if lender else None)
         start, homes = self._arena.ctypes.data, memory.homes(graph)
         self._views = {name: x if homes[name][0] in lent else x.moved(start + x.address) for name, x in views.items()}
         self.steps = [Step(tuple(group), self._algorithm(group)) for group in groups]
@@ -119,9 +74,16 @@ class CpuProgram(Program):
         ]
         phases = [phase for stage in stages for phase in stage]
         self._schedule = Schedule(phases, workspace, lender._largest_scratch if lender else None)
-        (lender or self)._largest_scratch = self._schedule.scratch
+        self._largest_scratch: Array = self._schedule.scratch  # that this program, or any that borrows, has needed
+        if lender:
+            lender._largest_scratch = self._largest_scratch
         self._placer = lru_cache(8)(partial(_placer, threads, self._views[graph.input.name], self._schedule.scratch))
-        return self
+
+    def resized(self, graph: Graph) -> "CpuProgram":
+        return CpuProgram(CpuNetwork(graph, self._network.weights), self._threads, lender=self)
+
+    def spare(self) -> "CpuProgram":
+        return CpuProgram(self._network, threads=1)
 
     def _groups(self) -> list[list[Node]]:
         """The nodes that run as one step: a chain of layers, SPP's pools, or one alone."""
@@ -221,7 +183,7 @@ class CpuProgram(Program):
 
     @cached_property
     def _in_place(self) -> "CpuProgram":
-        return self._twin()._plan(self._threads, in_place=True)
+        return CpuProgram(self._network, self._threads, in_place=True)
 
     def forward_channels_last(self, *inputs: Array) -> Array:
         if self._reads_past_pixels:  # the caller's arrays have no slack
@@ -276,19 +238,12 @@ class CpuProgram(Program):
             return None
         if len(cells):
             x, y = self._views[branch.nodes[0].inputs[0]], self._views[branch.nodes[-1].name]
-            values = convolve_at(self._workspace, [*map(self._plain_layer, branch.nodes)], x, cells)
+            layers = [self._network.weights.plain_layer(self._layers[node.name], node) for node in branch.nodes]
+            values = convolve_at(self._workspace, layers, x, cells)
             as_array(y, writable=True)[0, :, cells // y.width, cells % y.width] = values
             if not np.isfinite(values).all():
                 return False
         return all(decode.all_finite(self._views[part.name]) for part in branch.others)
-
-    def _plain_layer(self, node: Node) -> Direct:
-        """Winograd's weights serve only whole tiles, so a branch gets a second, plain copy when it first needs one."""
-        layer, filters = self._layers[node.name], on_demand.filters_of(node)
-        if layer not in self._plain and filters:
-            with preparing:
-                self._plain[layer] = Direct(self._weights, filters, bfloat16=False)
-        return self._plain[layer]
 
     def load_input(self, x: Array) -> None:
         self._run(0, self._starts[0], x)
@@ -326,15 +281,6 @@ class CpuProgram(Program):
 def _images(*batches: Array) -> Iterable[Sequence[Array]]:
     """Each image's arrays. A batch of one serves as it is, which saves a small op a tenth of its time."""
     return [batches] if len(batches[0]) == 1 else zip(*batches, strict=True)
-
-
-def _digest(filters: Filters) -> bytes:
-    """Tells apart the rare layers whose numbers depend on the input's size, without reading all their weights."""
-    return (
-        filters.scale.tobytes()
-        + filters.bias.tobytes()
-        + filters.weight.flat[:: 1 + filters.weight.size // 64].tobytes()
-    )
 
 
 def _is_spp(group: Sequence[Node]) -> bool:
