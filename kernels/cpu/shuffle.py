@@ -10,32 +10,55 @@ from minidet.kernels.cpu.runtime.layer import Layer
 from minidet.kernels.cpu.runtime.workspace import Job, Phase, Workspace
 from minidet.kernels.cpu.simd import llvm
 from minidet.kernels.cpu.simd.isa import LANES
-from minidet.kernels.cpu.simd.llvm import select, unrolled
-from minidet.kernels.cpu.simd.vectors import load, store_tile
+from minidet.kernels.cpu.simd.llvm import Value, select, unrolled
+from minidet.kernels.cpu.simd.vectors import load, splat, store, store_tile
 from minidet.kernels.records import Array
 from minidet.kernels.records.layers import Window
 from minidet.kernels.records.views import View
 
 
+@unrolled
+def _take(values: Value, x: Any, lanes: Any) -> Value:
+    sources = load(lanes).viewed(llvm.WORDS)
+    return select(sources < 0, values, llvm.picked(load(x), sources))
+
+
 @kernel
 def gather() -> Function:
-    """y[row, column, c] = x[row // up * down, column // up * down] at offsets (up, up, channels)[row % up, ...].
+    """Any rearrangement that has no kernel below: each vector of y is picked from `count` vectors of a cell of x.
 
-    One value at a time, for any rearrangement that has no kernel below.
+    starts (up, up, vectors, count) says where those lie, and lanes (..., LANES) what to take from each, or -1.
     """
 
     def run(
-        x: Floats, x_step: int, x_width: int, offsets: Ints, up: int, down: int,
+        x: Floats, x_step: int, x_width: int, starts: Ints, lanes: Floats, count: int, up: int, down: int,
         y: Floats, y_step: int, width: int, channels: int, first: int, last: int,
     ) -> None:  # fmt: skip
+        picks = (channels + LANES - 1) // LANES * count  # for one pixel
         for row in range(first, last):
             for column in range(width):
                 source = x + (row // up * x_width + column // up) * down * x_step
-                table, target = offsets + (row % up * up + column % up) * channels, y + (row * width + column) * y_step
-                for channel in range(channels):
-                    target[channel] = source[table[channel]]
+                pick, target = (row % up * up + column % up) * picks, y + (row * width + column) * y_step
+                for c in range(0, channels, LANES):
+                    values = splat(0)
+                    for _ in range(count):
+                        values = _take(values, source + starts[pick], lanes + pick * LANES)
+                        pick += 1
+                    store(target + c, values, channels - c)
 
     return run
+
+
+def _picks(offsets: Array) -> tuple[Array, Array]:
+    """`gather`'s tables, from each value's offset (up, up, channels) in the cell. No load passes the cell's end."""
+    wanted = np.pad(offsets, [(0, 0), (0, 0), (0, -offsets.shape[2] % LANES)], "edge").reshape(-1, LANES)
+    latest, missing, starts, lanes = max(0, wanted.max() + 1 - LANES), np.ones(wanted.shape, bool), [], []
+    while missing.any():
+        starts.append(wanted.min(1, keepdims=True, where=missing, initial=latest))
+        found = missing & (wanted < starts[-1] + LANES)
+        lanes.append(np.where(found, wanted - starts[-1], -1))
+        missing &= ~found
+    return np.hstack(starts), np.hstack(lanes)
 
 
 @unrolled
@@ -81,10 +104,15 @@ def rearrange(workspace: Workspace, x: View, y: View, sources: Array, down: int)
             [pixel_shuffle(up).bind(**ends, height=y.height, channels=y.channels, first=first, last=last)]
             for first, last in workspace.share(y.height, y.pixels * y.channels / 8, up)
         ]
-    offsets = workspace.keep(sources @ np.array([x.width * x.step, x.step, 1]), np.int64)
+    starts, lanes = _picks(sources @ np.array([x.width * x.step, x.step, 1]))
+    tables = {
+        "starts": workspace.keep(starts, np.int64),
+        "lanes": workspace.keep(lanes, np.int32),
+        "count": starts.shape[1],
+    }
     return [
-        [gather().bind(**ends, offsets=offsets, up=up, down=down, channels=y.channels, first=first, last=last)]
-        for first, last in workspace.share(y.height, y.pixels * y.channels)
+        [gather().bind(**ends, **tables, up=up, down=down, channels=y.channels, first=first, last=last)]
+        for first, last in workspace.share(y.height, y.pixels * y.channels / 4)
     ]
 
 

@@ -192,6 +192,7 @@ CASES = {
     "pixel-shuffle-cropped": Case((48, 2, 3), lambda g, x: g.pixel_shuffle(x, 4, (6, 10))),
     "pixel-shuffle-vectors": Case((128, 3, 5), lambda g, x: g.pixel_shuffle(x, 2)),
     "pixel-shuffle-vectors-cropped": Case((256, 2, 3), lambda g, x: g.pixel_shuffle(x, 4, (6, 10))),
+    "any-order": Case((70, 3, 5), lambda g, x: g.take_channels(x, np.random.default_rng(0).permutation(70)[:53])),
     "channel-shuffle": Case((20, 3, 5), lambda g, x: g.channel_shuffle(x, 4)),
     "focus": Case((3, 6, 10), lambda g, x: g.focus(x)),
     "focus-conv": Case((3, 26, 22), lambda g, x: g.conv(g.focus(x), "conv", 24, 3)),

@@ -10,6 +10,7 @@ import pytest
 from minidet import ops
 from minidet.engine.backends import Target
 from minidet.kernels.cpu.convolution import algorithms
+from minidet.kernels.cpu.convolution.winograd import Tiling
 from tests.kernels.layer_cases import RandomBuilder, error
 
 random = np.random.default_rng(0)
@@ -45,6 +46,19 @@ def product(x, weight):
 def test_cpu_keeps_the_bound(name):
     x, weight = LAYERS[name]
     assert error(product(x, weight), weight @ x) < 2e-6
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("outputs", [2, 5])
+def test_cpu_keeps_the_bound_inside_winograd(name, outputs, monkeypatch):
+    monkeypatch.setattr(algorithms, "choose", lambda _: algorithms.WinogradAlgorithm(Tiling(outputs, 3), paired=True))
+    x, weight = LAYERS[name]
+    maps, weight = (
+        x.reshape(1, 256, 6, 7),
+        weight[..., None, None] * np.random.default_rng(1).normal(size=(256, 256, 3, 3)),
+    )
+    exact = ops.conv2d(maps, weight, padding=1, device="numpy").astype(float)
+    assert error(ops.conv2d.prepare(maps, weight, padding=1)(maps).astype(float), exact) < 1e-5
 
 
 def test_cpu_keeps_small_channels_through_an_identity():

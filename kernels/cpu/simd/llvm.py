@@ -213,6 +213,15 @@ def reordered(vector: Value, sources: list[int]) -> Value:
     return emit("shuffle_vector", vector, vector, WORDS(sources))
 
 
+def picked(vector: Value, sources: Value) -> Value:
+    """As `reordered`, by a vector of lane numbers that is known only at run time. LLVM makes one instruction of it."""
+    result = lift(0, FLOATS)
+    for lane in map(INT32, range(LANES)):
+        source = emit("extract_element", sources & (LANES - 1), lane)
+        result = emit("insert_element", result, emit("extract_element", vector, source), lane)
+    return result
+
+
 def first_lane(vector: Value) -> Value:
     return emit("extract_element", vector, INT32(0))
 
