@@ -1,8 +1,8 @@
 """Non-maximum suppression. Each survivor is tested against a vector of boxes at a time.
 
-Many boxes are first parted by class. A class that still has many is laid out so that neighbours share a vector,
-under a tree of bounding boxes, and a survivor then meets only the boxes that lie near it. The tree is one table with
-rows x1, y1, x2, y2 and LABEL. With 4 lanes:
+A handful of boxes are not even sorted. Many are first parted by class. A class that still has many is laid out so that
+neighbours share a vector, under a tree of bounding boxes, and a survivor then meets only the boxes that lie near it.
+The tree is one table with rows x1, y1, x2, y2 and LABEL. With 4 lanes:
 
     entry    0 1 2 3   4 5 6 7   8 9 . .   12  13  14  .
              boxes, labelled by class      the bounds of entries 0-3, 4-7 and 8-11, labelled 0, 4 and 8

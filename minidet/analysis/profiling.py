@@ -3,7 +3,8 @@
 import statistics
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -64,10 +65,21 @@ def _rates(row: Row, ceiling: Row, total: float) -> Row:
     return {**row, "share": row["ms"] / total, **rates}
 
 
-def _step_row(graph: Graph, step: Step, seconds: Sequence[float]) -> Row:
+def _macs(graph: Graph) -> dict[str, int]:
+    """The network's own: a share of a convolution that runs before an upsampling counts at the upsampled size."""
+    macs = {name: graph.macs(node) for name, node in graph.nodes.items()}
+    for node in graph.nodes.values():
+        if isinstance(node.op, ops.Conv) and node.op.filters.continues:
+            coarse = graph.nodes[graph.nodes[node.inputs[1]].inputs[0]]
+            macs[coarse.name] *= prod(node.size) // prod(coarse.size)
+    return macs
+
+
+def _step_row(graph: Graph, macs: Mapping[str, int], step: Step, seconds: Sequence[float]) -> Row:
     """Parameters are counted as they run, with BatchNorm folded. Bytes are those that enter and leave the step."""
     inside, last = {node.name for node in step.nodes}, step.nodes[-1]
-    parameters = sum(n.op.filters.weight.size + n.channels for n in step.nodes if isinstance(n.op, ops.Conv))
+    convolutions = [node.op.filters for node in step.nodes if isinstance(node.op, ops.Conv)]
+    parameters = sum(one.weight.size + (0 if one.continues else len(one.weight)) for one in convolutions)
     entering = sum(prod(graph.nodes[name].shape) for node in step.nodes for name in set(node.inputs) - inside)
     general = isinstance(last.op, ops.General)
     return {
@@ -76,7 +88,7 @@ def _step_row(graph: Graph, step: Step, seconds: Sequence[float]) -> Row:
         "general": general,
         "shape": last.shape,
         "params": parameters,
-        "macs": sum(map(graph.macs, step.nodes)),
+        "macs": sum(macs[name] for name in inside),
         "bytes": 4 * (entering + prod(last.shape) + parameters),
         "readings": [1000 * reading for reading in seconds],
     }
@@ -111,7 +123,8 @@ def profile(detector: Detector, picture: Any, runs: int) -> Row:
     prepared = time.perf_counter() - started
     speeds: list[Row] = [detector(picture)[0].speed if decodes else {} for _ in range(runs + 1)][1:]
     _, *timings = _timings(program, sample_input(detector.model, detector.imgsz), max(runs, FEWEST_READINGS) + 1)
-    steps = [_step_row(program.graph, *pair) for pair in zip(program.steps, zip(*timings, strict=True), strict=True)]
+    row = partial(_step_row, program.graph, _macs(program.graph))
+    steps = [row(*pair) for pair in zip(program.steps, zip(*timings, strict=True), strict=True)]
     stages = {stage: statistics.median(speed[stage] for speed in speeds) for stage in speeds[0]}
     return {"prepare_seconds": prepared, "stages_ms": stages, "peak_memory_mb": peak_memory_mb(), "steps": steps}
 

@@ -34,6 +34,9 @@ class Earlier:
         self.joined = set(graph.inputs)  # tensors whose place in memory is already decided
 
     def add(self, node: Node) -> Node:
+        """A new node, renamed if a layer already has its name."""
+        while node.name in self.graph.nodes or node.name in self.nodes:
+            node = replace(node, name=f"{node.name}'")
         self.nodes[node.name] = node
         return node
 

@@ -21,6 +21,17 @@ def test_profile(tmp_path, capsys):
     assert "dark2" in capsys.readouterr().out
 
 
+def test_totals_are_the_networks_own_on_every_device(capsys):
+    totals = []
+    for device in ("cpu", "numpy"):
+        assert (
+            main(["profile", "--model", "yolov5n", "--runs", "1", "--imgsz", "64", "--device", device, "--json"]) == 0
+        )
+        total = json.loads(capsys.readouterr().out)["total"]
+        totals.append((total["params"], total["macs"]))
+    assert totals[0] == totals[1]
+
+
 def test_what_was_not_measured_is_not_printed(tmp_path, monkeypatch, capsys):
     s = Sketch()
     path = s.save(tmp_path / "net.onnx", s.Relu("x"))  # gives no boxes, so no frame is timed

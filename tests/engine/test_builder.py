@@ -24,6 +24,13 @@ def test_cpu_crops_after_a_convolution(monkeypatch):
     assert error(Target("cpu").prepare(graph).forward(X)[0], evaluate(graph, X.astype(float))[0]) < 1e-5
 
 
+def test_cpu_leaves_layers_alone_that_have_the_names_of_its_own():
+    g = RandomBuilder(X.shape[1:])
+    fine, spread = g.conv2d(g.upsample(g.input), "fine", 8), g.upsample(g.input, name="neck/upsample")
+    graph = g.finish([g.conv2d(g.cat(spread, fine), "neck", 16), g.conv2d(spread, "neck/coarse", 8, 3)])
+    assert max(map(error, Target("cpu").prepare(graph).forward(X), evaluate(graph, X.astype(float)))) < 1e-5
+
+
 def test_an_eps_of_zero_is_kept():
     g = RandomBuilder(X.shape[1:])
     assert g.batch_norm(g.input, "bn", eps=0.0).op.eps == 0

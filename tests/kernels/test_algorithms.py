@@ -41,7 +41,7 @@ def test_cpu_tiling_with_inner_products(tiling, monkeypatch):
 
 
 @pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("threads", [1, 2, 11])
 def test_cpu_tiling_of_many_channels_and_filters(paired, threads, monkeypatch):
     """Several blocks of terms and panels of filters, which the threads share out."""
     forcing(monkeypatch, lambda _: algorithms.WinogradAlgorithm(algorithms.Tiling(2, 2), paired))

@@ -149,8 +149,9 @@ class AmxAlgorithm:
         (count, channels, height, width), split = problem.filters.weight.shape, problem.precision == "fp32"
         steps, rows = height * ceil_div(width * channels, amx.SIDE), round_up(problem.height * problem.width, amx.SIDE)
         panels = ceil_div(count // problem.filters.groups, amx.SIDE)
-        streaming = 2 * FLOAT_BYTES * amx.TILE * (1 + split) / STREAM_BYTES_PER_CYCLE
-        products = max(rows * 2 * (3 if split else 1) / AMX_EFFICIENCY, streaming)
+        words = 2 * amx.TILE * (1 + split)  # of weights, for one step of one panel
+        streaming = FLOAT_BYTES * words / STREAM_BYTES_PER_CYCLE
+        products = max(rows * 2 * (3 if split else 1) / AMX_EFFICIENCY, streaming) + WEIGHT_CYCLES * words
         return float(steps * (panels * products + rows * 5) + panels * rows * 4)
 
     def prepare(self, constants: Constants, problem: Problem) -> Layer:

@@ -102,7 +102,7 @@ def multiply(columns: int, kind: int, form: int) -> Function:
                     if remaining > two_thirds:
                         for k in range(start, start + length, terms):
                             sums = _add_products(sums, inputs, k, w, rows, form)
-                            if columns > 1:  # a narrow tile has no loads to spare
+                            if columns > 1:  # one column has no loads to spare
                                 prefetch(ahead)
                             if columns > 2:
                                 prefetch(ahead + LINE)

@@ -42,7 +42,7 @@ from minidet.kernels.records.layers import Filters, Window
 from minidet.kernels.records.views import View
 
 Range = tuple[int, int]
-FEW_TILES = 26  # for each thread; with more, threads share out the tiles and not the filters
+MOST_TILES = 52  # in a job that has only some of the filters
 NO_TERMS = Block(run=0, runs=0, offset=0, length=0, weights=0, columns=0)  # its product writes zeros
 
 
@@ -175,10 +175,11 @@ class Winograd(Layer):
 
     def phases(self, workspace: Workspace, x: View, y: View, residual: View) -> list[Phase]:
         tiles, threads = ceil_div(y.height, self.granule) * ceil_div(y.width, self.granule), workspace.threads
-        if tiles <= FEW_TILES * threads and self.weight_bytes > CACHE_BYTES and self.filters >= PANEL * threads:
-            # Few tiles and many weights: each thread transforms all the input, and streams only its own filters.
-            shares = cut(self.filters, threads, PANEL)
-            return [[self._tiles(workspace, x, y, residual, (0, tiles), filters, SCRATCH) for filters in shares]]
+        panels = cut(self.filters, threads // ceil_div(tiles, MOST_TILES), PANEL)
+        if len(panels) > 1 and self.weight_bytes > CACHE_BYTES and self.filters >= 2 * PANEL:
+            # Few tiles and many weights: threads transform the same input, and each streams only its own filters.
+            jobs = product(cut(tiles, threads // len(panels)), panels)
+            return [[self._tiles(workspace, x, y, residual, share, panel, SCRATCH) for share, panel in jobs]]
         shares = workspace.share(tiles, y.pixels * self.cycles_per_pixel, 2)
         if self.weight_bytes > CACHE_BYTES:
             shares = cut(tiles, round_up(ceil_div(tiles, self.chunk), threads), 2)
@@ -198,7 +199,7 @@ class Winograd(Layer):
         self, workspace: Workspace, x: View, y: View, residual: View, tiles: Range, filters: Range, scratch: int
     ) -> Job:
         job, (start, end) = Job(), tiles
-        chunk = self.chunk if filters == (0, self.filters) else end
+        chunk = self.chunk if filters == (0, self.filters) else MOST_TILES
         for first, last in cut(end - start, ceil_div(end - start, chunk), self.rows):
             v, free = self._reserve(workspace, scratch, start + first, start + last, self.depth)
             job += self._inputs(x, y, v)
