@@ -54,7 +54,7 @@ def test_a_damaged_cache_compiles_again_and_a_whole_one_needs_no_numba(tmp_path)
     for path in cache.folder().glob("nms_*"):
         shutil.copy(path, folder)
     assert python(code, **where) == "False\n"
-    victim = folder / "nms_sort_keys"
+    victim = folder / "nms_suppress_unsorted"
     whole = victim.read_bytes()
     for damaged in (b"", whole[: len(whole) // 2], whole[:200] + bytes(400) + whole[600:]):
         victim.write_bytes(damaged)
