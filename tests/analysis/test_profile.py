@@ -24,9 +24,7 @@ def test_profile(tmp_path, capsys):
 def test_totals_are_the_networks_own_on_every_device(capsys):
     totals = []
     for device in ("cpu", "numpy"):
-        assert (
-            main(["profile", "--model", "yolov5n", "--runs", "1", "--imgsz", "64", "--device", device, "--json"]) == 0
-        )
+        assert main(f"profile --model yolov5n --runs 1 --imgsz 64 --device {device} --json".split()) == 0
         total = json.loads(capsys.readouterr().out)["total"]
         totals.append((total["params"], total["macs"]))
     assert totals[0] == totals[1]
