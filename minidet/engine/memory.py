@@ -29,6 +29,21 @@ def pack(sizes: dict[str, int], lives: dict[str, tuple[int, int]]) -> dict[str, 
     return offsets
 
 
+def pack_alike(sizes: dict[str, int], lives: dict[str, tuple[int, int]]) -> dict[str, int]:
+    """As `pack`, but a block takes the exact place of a dead one of its size. `sizes` is in the order of birth.
+
+    Each thread writes its own share of every map, and so finds those bytes in its own cache and not in another's.
+    """
+    first: dict[str, str] = {}  # for each block, the first that lay in its place
+    taken: dict[str, tuple[int, int]] = {}  # by that name, from when until when
+    for name, (born, dead) in ((name, lives[name]) for name in sizes):
+        free = [other for other in taken if sizes[other] == sizes[name] and taken[other][1] < born]
+        first[name] = max(free, key=lambda other: taken[other][1], default=name)
+        taken[first[name]] = lives[first[name]][0], dead
+    offsets = pack({name: sizes[name] for name in taken}, taken)
+    return {name: offsets[first[name]] for name in sizes}
+
+
 def homes(graph: Graph) -> dict[str, tuple[str, int]]:
     """For each tensor, the one that owns its memory and its first channel there. Concats and slices own none twice."""
     inside: dict[str, tuple[str, int]] = {}
@@ -57,11 +72,12 @@ def plan(
     batch: int = 1,
     lent: Mapping[str, int] | None = None,
     dtypes: Mapping[str, np.dtype[Any]] | None = None,
+    threads: int = 1,
 ) -> tuple[dict[str, View], int]:
     """Each tensor's view, with addresses counted from 0, and the arena's size in bytes.
 
     `lent` gives the addresses of tensors that lie densely in other memory, such as the caller's arrays and constants.
-    `dtypes` gives the element type of owners (see `homes`) that are not float32.
+    `dtypes` gives the element type of owners (see `homes`) that are not float32. `threads` counts the CPU's.
     """
     home, lent, dtypes = homes(graph), lent or {}, dtypes or {}
     uses = [
@@ -78,7 +94,7 @@ def plan(
         node = graph.nodes[name]
         pixel_steps[name] = node.channels if node.channels < 80 else -(-node.channels // 16) * 16  # whole cache lines
         sizes[name] = -(-batch * prod(node.size) * pixel_steps[name] * dtypes.get(name, FLOAT32).itemsize // 256) * 256
-    offsets = pack(sizes, lives)
+    offsets = (pack if threads == 1 else pack_alike)(sizes, lives)
     addresses, views = offsets | dict(lent), {}
     for node in graph.nodes.values():
         owner, channel = home[node.name]

@@ -57,7 +57,7 @@ class CpuProgram(Program):
         for node in graph.nodes.values():
             if isinstance(node.op, ops.Constant):
                 lent[node.name] = workspace.keep(node.op.values.transpose(1, 2, 0))
-        views, size = memory.plan(graph, groups, self._unstored, lent=lent)
+        views, size = memory.plan(graph, groups, self._unstored, lent=lent, threads=threads)
         self._arena: Array = working_memory(size, lender._arena if lender else None)
         start, homes = self._arena.ctypes.data, memory.homes(graph)
         self._views = {name: x if homes[name][0] in lent else x.moved(start + x.address) for name, x in views.items()}
