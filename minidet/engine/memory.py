@@ -36,8 +36,9 @@ def pack_alike(sizes: dict[str, int], lives: dict[str, tuple[int, int]]) -> dict
     """
     first: dict[str, str] = {}  # for each block, the first that lay in its place
     taken: dict[str, tuple[int, int]] = {}  # by that name, from when until when
-    for name, (born, dead) in ((name, lives[name]) for name in sizes):
-        free = [other for other in taken if sizes[other] == sizes[name] and taken[other][1] < born]
+    for name, size in sizes.items():
+        born, dead = lives[name]
+        free = [other for other in taken if sizes[other] == size and taken[other][1] < born]
         first[name] = max(free, key=lambda other: taken[other][1], default=name)
         taken[first[name]] = lives[first[name]][0], dead
     offsets = pack({name: sizes[name] for name in taken}, taken)

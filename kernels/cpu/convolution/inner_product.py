@@ -25,11 +25,11 @@ from minidet.kernels.cpu.convolution.epilogue import finish
 from minidet.kernels.cpu.convolution.matmul import LINE, plus
 from minidet.kernels.cpu.convolution.packing import K_BLOCK
 from minidet.kernels.cpu.runtime.compiler import Floats, Function, kernel
-from minidet.kernels.cpu.simd import llvm
 from minidet.kernels.cpu.simd.isa import ISA, LANES
 from minidet.kernels.cpu.simd.llvm import Value, add_product_in_place, helper, successive, unrolled
 from minidet.kernels.cpu.simd.vectors import (
     Tile,
+    add_neighbours,
     any_above,
     filled,
     keep_first,
@@ -56,8 +56,7 @@ def _lane_sums(rows: Tile) -> Value:
     """Lane r is the sum of row r's vector. Each round halves the vectors, and adds neighbouring lanes."""
     vectors = [vector for (vector,) in rows] + [splat(0)] * (LANES - len(rows))
     while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [llvm.deinterleave(a, b, 0) + llvm.deinterleave(a, b, 1) for a, b in pairs]
+        vectors = [*map(add_neighbours, vectors[::2], vectors[1::2])]
     return vectors[0]
 
 

@@ -19,7 +19,17 @@ from minidet.kernels.cpu.runtime.workspace import Workspace, ceil_div
 from minidet.kernels.cpu.simd import llvm
 from minidet.kernels.cpu.simd.isa import ISA, LANES
 from minidet.kernels.cpu.simd.llvm import Value, branch, helper, unrolled
-from minidet.kernels.cpu.simd.vectors import Tile, each, filled, load, load_like, minimum, prefetch, splat
+from minidet.kernels.cpu.simd.vectors import (
+    Tile,
+    add_neighbours,
+    each,
+    filled,
+    load,
+    load_like,
+    minimum,
+    prefetch,
+    splat,
+)
 from minidet.kernels.records.activations import LINEAR, ActivationKind
 
 LINE = 16  # floats in a cache line
@@ -49,8 +59,7 @@ def _by_filter(sums: Tile, form: int) -> Tile:
     """In the narrow form, neighbouring lanes hold the two halves of one filter's sum."""
     if form != Form.NARROW:
         return sums
-    pairs = [zip(row[::2], [*row[1::2], row[-1]], strict=False) for row in sums]
-    return [[llvm.deinterleave(a, b, 0) + llvm.deinterleave(a, b, 1) for a, b in row] for row in pairs]
+    return [[*map(add_neighbours, row[::2], [*row[1::2], row[-1]])] for row in sums]
 
 
 @helper

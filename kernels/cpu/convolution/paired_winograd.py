@@ -4,10 +4,10 @@ import numpy as np
 
 from minidet.kernels.cpu.convolution.inner_product import ROWS, WIDTH
 from minidet.kernels.cpu.convolution.matmul import bare_epilogue
-from minidet.kernels.cpu.convolution.packing import K_BLOCK, PANEL, folded_weights
+from minidet.kernels.cpu.convolution.packing import K_BLOCK, PANEL, folded_weights, k_blocks
 from minidet.kernels.cpu.convolution.paired_weights import PairedWeights, balancing_factors
 from minidet.kernels.cpu.convolution.winograd import Batch, Tiling, Transformed, Winograd
-from minidet.kernels.cpu.runtime.workspace import Constants, Job, Workspace, after, ceil_div, cut
+from minidet.kernels.cpu.runtime.workspace import Constants, Job, Workspace, after
 from minidet.kernels.cpu.simd.isa import LANES
 from minidet.kernels.records import Array
 from minidet.kernels.records.activations import ActivationKind
@@ -36,8 +36,7 @@ class PairedWinograd(Winograd):
         self._blocks: list[tuple[Batch, int, PairedWeights]] = []  # each with its first term
         for batch in self.batches:
             for low, high in batch.runs:
-                terms = (high - low) * self.part_step
-                for first, last in cut(terms, ceil_div(terms, K_BLOCK), LANES):
+                for *_, first, last in k_blocks(1, (high - low) * self.part_step, K_BLOCK, LANES):
                     weights = PairedWeights(constants, factors[first:last], self.filters, batch.points)
                     self._blocks.append((batch, low * self.part_step + first, weights))
         for first in range(0, self.filters, PANEL):

@@ -2,7 +2,7 @@
 
 from minidet.kernels.cpu.convolution.direct import Direct, Panel, Patches
 from minidet.kernels.cpu.convolution.inner_product import ROWS, WIDTH
-from minidet.kernels.cpu.convolution.packing import K_BLOCK, Block, folded_weights
+from minidet.kernels.cpu.convolution.packing import K_BLOCK, Block, folded_weights, k_blocks
 from minidet.kernels.cpu.convolution.paired_weights import PairedWeights, balancing_factors
 from minidet.kernels.cpu.runtime.workspace import (
     CACHE_BYTES,
@@ -32,7 +32,7 @@ class InnerProduct(Direct):
     def __init__(self, constants: Constants, filters: Filters, weights: Array, factors: Array):
         """weights (1, channels, filters)"""
         self._blocks: dict[Block, PairedWeights] = {}
-        for first, last in cut(len(factors), ceil_div(len(factors), K_BLOCK), LANES):
+        for *_, first, last in k_blocks(1, len(factors), K_BLOCK, LANES):
             paired = PairedWeights(constants, factors[first:last], weights.shape[2])
             paired.fill(weights[:, first:last])
             self._blocks[Block(0, 1, first, last - first, weights=0)] = paired

@@ -199,7 +199,7 @@ def sum_lanes(vector: Value) -> Value:
 
 
 def largest_lane(vector: Value) -> Value:
-    """Of a vector that holds no NaN."""
+    """Of a vector that holds no NaN. It is quicker than `max_lanes`, which passes one on."""
     largest = intrinsic(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, vector)
     largest.ir.fastmath.add("nnan")
     return largest

@@ -62,6 +62,11 @@ def max_lanes(vector: Value) -> Value:
     return llvm.first_lane(vector)
 
 
+def add_neighbours(a: Value, b: Value) -> Value:
+    """The sum of each two neighbouring lanes, first a's and then b's."""
+    return llvm.deinterleave(a, b, 0) + llvm.deinterleave(a, b, 1)
+
+
 @unrolled
 def keep_first(vector: Value, count: Any, filler: Any) -> Value:
     """The lanes from `count` on become `filler`, so that what lies after a row stays out of a sum or a maximum."""

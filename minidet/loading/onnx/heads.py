@@ -121,7 +121,8 @@ def _chosen_rows(before: str, box: str, after: str) -> str | None:
 
 def _read_columns(probe: Probe, table: Table, box: str, first: int, names: int) -> Reading:
     rows = table.rows(probe.noise[1])
-    before, kinds = _kinds(rows)[:first], _kinds(rows)[first + 4 :]
+    every = _kinds(rows)
+    before, kinds = every[:first], every[first + 4 :]
     if words := _chosen_rows(before, box, kinds):
         return Reading(Columns(words, table))
     ask = f"its rows have {rows.shape[1]} columns, which may hold landmarks or masks, so say which are the classes"
