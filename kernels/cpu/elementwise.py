@@ -51,13 +51,18 @@ def combine(operator: int, kind: int, a_has_channels: int, b_has_channels: int) 
         y: Floats, y_step: int, rows: int, width: int, channels: int,
     ) -> None:  # fmt: skip
         settings, pair = (activation[0], activation[1]), (factors[0], factors[1])
+        whole, rest = channels - channels % LANES, channels % LANES
         for row in range(rows):
             p, q = a + row * a_row, b + row * b_row
             for _ in range(width):
-                for c in range(0, channels, LANES):
-                    left = load(p + c) if a_has_channels else splat(p[0])
-                    right = load(q + c) if b_has_channels else splat(q[0])
-                    store(y + c, _combine(left, right, operator, kind, settings, pair), channels - c)
+                left, right = splat(p[0]), splat(q[0])
+                for c in range(0, whole, LANES):
+                    left, right = load(p + c) if a_has_channels else left, load(q + c) if b_has_channels else right
+                    store(y + c, _combine(left, right, operator, kind, settings, pair))
+                if rest:  # no load passes the end, so the caller's own arrays will do
+                    left = load(p + whole, rest) if a_has_channels else left
+                    right = load(q + whole, rest) if b_has_channels else right
+                    store(y + whole, _combine(left, right, operator, kind, settings, pair), rest)
                 p, q, y = p + a_step, q + b_step, y + y_step
 
     return run

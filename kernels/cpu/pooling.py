@@ -1,6 +1,7 @@
 """Max pools, SPP's cascade of them, and pools over all pixels or all channels."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from itertools import pairwise
 from math import inf
 from typing import Any
@@ -11,7 +12,7 @@ from minidet.kernels.cpu.runtime.compiler import Call, Floats, Function, kernel
 from minidet.kernels.cpu.runtime.layer import Layer
 from minidet.kernels.cpu.runtime.workspace import SCRATCH, Job, Phase, Workspace, ceil_div
 from minidet.kernels.cpu.simd.isa import LANES
-from minidet.kernels.cpu.simd.llvm import Value, unrolled
+from minidet.kernels.cpu.simd.llvm import Value, helper, unrolled
 from minidet.kernels.cpu.simd.vectors import (
     Tile,
     add_scaled,
@@ -156,18 +157,53 @@ def global_pool(workspace: Workspace, x: View, y: View, kind: str) -> Phase:
     return [[weighted_pixels(*pair, share, 0)] for pair in channel_shares(workspace, x, y)]
 
 
+class Statistic(IntEnum):
+    MAX = 0
+    MEAN = 1
+    VARIANCE = 2  # about a given mean
+
+
+@unrolled
+def _fold(total: Value, x: Any, count: Any, statistic: int, mean: Any) -> Value:
+    """Takes in four vectors, as a tree so that only one step waits for `total`; or the first `count` values of one."""
+    combine, neutral = (maximum_or_nan, -inf) if statistic == Statistic.MAX else (Value.__add__, 0.0)
+    values = [load(x + at) for at in range(0, count, LANES)] if isinstance(count, int) else [load(x, count)]
+    if statistic == Statistic.VARIANCE:
+        values = [(value - mean) * (value - mean) for value in values]
+    while len(values) > 1:
+        values = [*map(combine, values[::2], values[1::2])]
+    return combine(values[0] if isinstance(count, int) else keep_first(values[0], count, neutral), total)
+
+
+def _run_statistic(statistic: int) -> Function:
+    largest, span = statistic == Statistic.MAX, 4 * LANES
+
+    @helper
+    def of_run(x: Floats, count: int, mean: float) -> float:
+        """No load passes the run's end. Long sums go on in float64."""
+        total, pooled, whole = 0.0, splat(-inf if largest else 0.0), count - count % span
+        for at in range(0, whole, span):
+            if not largest and at and not at % (PIXEL_BLOCK * span):
+                total, pooled = total + sum_lanes(pooled), splat(0)
+            pooled = _fold(pooled, x + at, span, statistic, mean)
+        for at in range(whole, count, LANES):
+            pooled = _fold(pooled, x + at, count - at, statistic, mean)
+        return float(max_lanes(pooled) if largest else (total + sum_lanes(pooled)) * (1 / count))
+
+    return of_run
+
+
+max_of, mean_of, variance_of = (_run_statistic(int(statistic)) for statistic in Statistic)
+
+
 @kernel
 def pool_channels(largest: int) -> Function:
     """y (pixels,) = the maximum or the mean of each row of x (pixels, channels)."""
+    pooled = max_of if largest else mean_of
 
     def run(x: Floats, x_step: int, y: Floats, y_step: int, pixels: int, channels: int) -> None:
-        neutral = -inf if largest else 0.0
         for pixel in range(pixels):
-            pooled = splat(neutral)
-            for c in range(0, channels, LANES):
-                values = keep_first(load(x + (pixel * x_step + c)), channels - c, neutral)
-                pooled = maximum_or_nan(pooled, values) if largest else pooled + values
-            y[pixel * y_step] = max_lanes(pooled) if largest else sum_lanes(pooled) / channels
+            y[pixel * y_step] = pooled(x + pixel * x_step, channels, 0.0)
 
     return run
 

@@ -86,7 +86,7 @@ def resample(workspace: Workspace, x: View, y: View, down: Taps, across: Taps) -
     column_starts, column_weights = workspace.keep(across.starts, np.int64), workspace.keep(across.weights)
     cycles = (down.weights.size * x.width + across.weights.size * y.height) * ceil_div(x.channels, LANES)
     rows, phase = max(1, CACHE_BYTES // 16 // (FLOAT_BYTES * row_floats)), Phase()
-    keeps_rows = np.array_equal(down.starts, np.arange(y.height)) and np.array_equal(down.weights, [[1]] * y.height)
+    keeps_rows = down.keeps(y.height)
     for top, bottom in workspace.share(y.height, cycles):
         job = Job()
         for first, last in ((top + a, top + b) for a, b in cut(bottom - top, ceil_div(bottom - top, rows))):

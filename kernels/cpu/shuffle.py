@@ -49,11 +49,14 @@ def gather() -> Function:
     return run
 
 
-def _picks(offsets: Array) -> tuple[Array, Array]:
-    """`gather`'s tables, from each value's offset (up, up, channels) in the cell. No load passes the cell's end."""
-    wanted = np.pad(offsets, [(0, 0), (0, 0), (0, -offsets.shape[2] % LANES)], "edge").reshape(-1, LANES)
-    latest, missing, starts, lanes = max(0, wanted.max() + 1 - LANES), np.ones(wanted.shape, bool), [], []
-    while missing.any():
+def picks(wanted: Array) -> tuple[Array, Array]:
+    """The loads that fill each vector (vectors, LANES) with the values at these offsets, where they are not negative.
+
+    Returns the loads' starts (vectors, count) and lanes (vectors, count * LANES). None passes the last wanted value,
+    unless that lies within the first vector.
+    """
+    latest, missing, starts, lanes = max(0, wanted.max() + 1 - LANES), wanted >= 0, list[Array](), []
+    while missing.any() or not starts:
         starts.append(wanted.min(1, keepdims=True, where=missing, initial=latest))
         found = missing & (wanted < starts[-1] + LANES)
         lanes.append(np.where(found, wanted - starts[-1], -1))
@@ -104,7 +107,10 @@ def rearrange(workspace: Workspace, x: View, y: View, sources: Array, down: int)
             [pixel_shuffle(up).bind(**ends, height=y.height, channels=y.channels, first=first, last=last)]
             for first, last in workspace.share(y.height, y.pixels * y.channels / 8, up)
         ]
-    starts, lanes = _picks(sources @ np.array([x.width * x.step, x.step, 1]))
+    offsets = np.pad(
+        sources @ np.array([x.width * x.step, x.step, 1]), [(0, 0), (0, 0), (0, -y.channels % LANES)], "edge"
+    )
+    starts, lanes = picks(offsets.reshape(-1, LANES))
     tables = {
         "starts": workspace.keep(starts, np.int64),
         "lanes": workspace.keep(lanes, np.int32),

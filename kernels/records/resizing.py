@@ -24,6 +24,10 @@ class Taps(NamedTuple):
         starts = np.minimum(first, matrix.shape[1] - taps)
         return Taps(starts, np.take_along_axis(matrix, starts[:, None] + np.arange(taps), 1))
 
+    def keeps(self, sources: int) -> bool:
+        """Whether it leaves an axis of this length as it is."""
+        return np.array_equal(self.starts, np.arange(sources)) and np.array_equal(self.weights, [[1]] * sources)
+
 
 class Rounding(IntEnum):
     """A network notices even a fraction of a grey level, so each library's own rounding is kept."""

@@ -17,7 +17,7 @@ from minidet.engine.graph import Node
 from minidet.errors import MinidetError
 from minidet.kernels.records import Array
 from minidet.kernels.records.layers import Operator, Window
-from minidet.ops.runner import Op, elementwise, plain
+from minidet.ops.runner import Op, plain
 
 Weights = Mapping[str, Any]
 
@@ -128,7 +128,7 @@ def inverted_residual(g: Builder, x: Node, weights: Weights, stride: int = 1, ep
     return blocks.inverted_residual(g, x, "block", _side(g, "project.conv.weight"), _whole(stride, "stride"), expansion)
 
 
-@elementwise
+@Op
 def activate(g: Builder, x: Node, activation: str) -> Node:
     return g.activate(x, activation)
 
@@ -279,7 +279,7 @@ def sce(g: Builder, x: Node, weights: Weights) -> Node:
     return blocks.subpixel_context(g, x, "block")
 
 
-@elementwise
+@Op
 def bifpn_fuse(g: Builder, maps: list[Node], weights: Any) -> Node:
     """One weight per map."""
     _bind(g, {"weight": _array(weights, "weights", len(maps))})

@@ -5,20 +5,19 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, update_wrapper
+from functools import update_wrapper
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from minidet.engine.arrays import FLOAT32, numbers, on_gpu
+from minidet.engine.arrays import numbers, on_gpu
 from minidet.engine.backends import Target
 from minidet.engine.builder import Builder
 from minidet.engine.graph import Input, Node
 from minidet.errors import MinidetError
 from minidet.kernels.records import Array
 
-ROW = 64  # values to a pixel, where an op treats all values alike
 LITTLE_WORK = 80_000  # values, which one thread gets through before a second could join it
 _recent = threading.local()
 
@@ -42,17 +41,16 @@ def _is_channels_last(x: Any) -> bool:
     return type(x) is np.ndarray and x.ndim == 4 and x.strides[1] == x.itemsize < x.strides[3]
 
 
-def _dense(x: Any, shape: tuple[int, ...], device: str) -> Array:
-    """On a small map, the general checks would cost more than the work."""
-    if type(x) is np.ndarray and x.shape == shape and x.dtype is FLOAT32 and x.flags.carray:
-        return x
+def _dense(x: Any, shape: tuple[int, ...], channels_last: bool, device: str) -> Array:
+    if channels_last and x.shape == shape:
+        return numbers(x.transpose(0, 2, 3, 1), "a map", None, None, None, None).transpose(0, 3, 1, 2)
     return numbers(x, "a map", *shape, device=device)
 
 
 class Op:
-    def __init__(self, record: Callable[..., Node], elementwise: bool = False):
+    def __init__(self, record: Callable[..., Node]):
         update_wrapper(self, record)
-        self.record, self._elementwise = record, elementwise
+        self.record = record
         self.__signature__ = inspect.Signature([*inspect.signature(record).parameters.values()][1:])
         parameters = self.__signature__.parameters.values()
         self._maps = [entry.name for entry in parameters if entry.annotation in (Node, list[Node])]  # the feature maps
@@ -90,10 +88,7 @@ class Op:
         return target, maps, {name: value for name, value in given.items() if name not in self._maps}
 
     def _prepare(self, target: Target, maps: Sequence[Array], others: Mapping[str, Any]) -> Callable[..., Array]:
-        shapes = [x.shape[1:] for x in maps]
-        # An elementwise op can take any memory order as rows of its own kind, with no transpose.
-        flat = self._elementwise and len(set(shapes)) == 1 and not prod(shapes[0]) % ROW and target.device == "cpu"
-        first, *later = [(ROW, prod(shapes[0]) // ROW, 1)] * len(maps) if flat else shapes
+        first, *later = shapes = [x.shape[1:] for x in maps]
         g = Builder(first, activation="linear")  # which is what activation=None then means
         inputs = [g.input, *(g.add_node(None, Input(), [], shape) for shape in later)]
         given = (
@@ -101,26 +96,28 @@ class Op:
         )
         graph = g.finish([self.record(g, **given, **others)])
         work = sum(prod(node.shape) + graph.macs(node) // 16 for node in graph.nodes.values())
-        program = (target if work > LITTLE_WORK else replace(target, threads=1)).prepare(graph)
-        shapes_last = [(height, width, channels) for channels, height, width in shapes]
+        function_for = (target if work > LITTLE_WORK else replace(target, threads=1)).prepare_block(graph)
+        function_for(all(map(_is_channels_last, maps)))
+        return _checking(function_for, shapes, target.device)
 
-        def run(*arrays: Any) -> Array:
+
+def _checking(
+    function_for: Callable[[bool], Callable[..., Array]], shapes: Sequence[tuple[int, ...]], device: str
+) -> Callable[..., Array]:
+    """On a small map, checks cost more than the work, so arrays that lie as the last ones did go straight through."""
+    known: list[object] | None = None
+    function: Any = None
+
+    def run(*arrays: Any) -> Array:
+        nonlocal known, function
+        if [type(x) is np.ndarray and (x.shape, x.strides, x.dtype) for x in arrays] != known:
             arrays = tuple(map(plain, arrays))
             if len(arrays) != len(shapes):
                 raise MinidetError(f"this op was prepared for {len(shapes)} maps, not {len(arrays)}")
             last, count = all(map(_is_channels_last, arrays)), len(arrays[0])
-            checked = [
-                _dense(x.transpose(0, 2, 3, 1) if last else x, (count, *shape), target.device)
-                for x, shape in zip(arrays, shapes_last if last else shapes, strict=True)
-            ]
-            if flat:
-                rows = [x.reshape(count, *first[1:], ROW) for x in checked]
-                y = program.forward_channels_last(*rows).reshape(checked[0].shape)
-            else:
-                y = program.forward_channels_last(*checked) if last else program.forward(*checked)[0]
-            return y.transpose(0, 3, 1, 2) if last else y
+            arrays = tuple(_dense(x, (count, *shape), last, device) for x, shape in zip(arrays, shapes, strict=True))
+            function, known = function_for(last), [(x.shape, x.strides, x.dtype) for x in arrays]
+        y: Array = function(*arrays)
+        return y
 
-        return run
-
-
-elementwise = partial(Op, elementwise=True)
+    return run

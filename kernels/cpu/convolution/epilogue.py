@@ -8,6 +8,12 @@ from minidet.kernels.cpu.simd.vectors import Tile, each, load_like, store_tile
 
 
 @unrolled
+def activated(sums: Tile, kind: int, activation: Any) -> Any:
+    settings = [activation[SLOPE], activation[CAP]]
+    return branch(activation[APPLIES] > 0, lambda: each(lambda x: activate(x, kind, settings), sums), lambda: sums)
+
+
+@unrolled
 def finish(
     sums: Tile,
     kind: int,
@@ -20,11 +26,10 @@ def finish(
     count: Any,
 ) -> None:
     """y (rows, count) = activation(sums) + residual. With no residual, its step is 0."""
-    settings = [activation[SLOPE], activation[CAP]]
-    activated = branch(activation[APPLIES] > 0, lambda: each(lambda x: activate(x, kind, settings), sums), lambda: sums)
+    values = activated(sums, kind, activation)
     result = branch(
         residual_step > 0,
-        lambda: each(Value.__add__, activated, load_like(activated, residual, residual_step, rows)),
-        lambda: activated,
+        lambda: each(Value.__add__, values, load_like(values, residual, residual_step, rows)),
+        lambda: values,
     )
     store_tile(y, result, y_step, rows, count)

@@ -5,8 +5,10 @@ A phase ends when its jobs are done, not when every thread has arrived, so a thr
 
 import ctypes
 import os
+import struct
 import time
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,13 +32,11 @@ from minidet.kernels.records import Array
 
 LINE = 16  # counters lie two cache lines apart
 REGIONS = 127  # as many as a positive word has
-# The words of a plan. The first five are the addresses of tables:
+# The words of a plan. The first four are the addresses of tables:
 #   calls (calls, CALL_WORDS)        jobs: each one's first call        phases: each one's first job
-#   counters (phases, 1 + threads): the jobs that are done, then those claimed from each thread's share
 #   shifts (threads, REGIONS): what to add to an address in each region
-CALLS, JOBS, PHASES, COUNTERS, SHIFTS, YIELD_CORE, FIRST_PHASE, LAST_PHASE, ON_PHASE_END, ARRAY_COUNT, ARRAYS = range(
-    11
-)
+CALLS, JOBS, PHASES, SHIFTS, YIELD_CORE, FIRST_PHASE, LAST_PHASE, ON_PHASE_END, ARRAY_COUNT, ARRAYS = range(10)
+COUNTERS = ARRAYS + REGIONS  # (phases, 1 + threads): the jobs that are done, then those claimed from each share
 
 
 @unrolled
@@ -52,7 +52,7 @@ def replay() -> Function:
 
     def run(plan: Ints, me: int, threads: int) -> None:
         calls, jobs, phases = integers_at(plan[CALLS]), integers_at(plan[JOBS]), integers_at(plan[PHASES])
-        counters, shifts = integers_at(plan[COUNTERS]), integers_at(plan[SHIFTS]) + me * REGIONS
+        counters, shifts = plan + COUNTERS, integers_at(plan[SHIFTS]) + me * REGIONS
         for index in range(plan[ARRAY_COUNT]):
             shifts[FIRST_ARGUMENT + index] = plan[ARRAYS + index] - ((FIRST_ARGUMENT + index) << REGION_SHIFT)
         for phase in range(plan[FIRST_PHASE], plan[LAST_PHASE]):
@@ -81,6 +81,12 @@ def replay() -> Function:
     return run
 
 
+@cache
+def _frame_writer(arrays: int, words: int) -> Function:
+    """Writes a plan from FIRST_PHASE on. Its padding zeroes the counters in the same call."""
+    return struct.Struct(f"{ARRAYS + arrays - FIRST_PHASE}q{8 * (words - ARRAYS - arrays)}x").pack_into
+
+
 class Schedule:
     def __init__(self, phases: Sequence[Phase], workspace: Workspace, borrowed: Array | None = None):
         jobs = [job for phase in phases for job in phase]
@@ -91,22 +97,24 @@ class Schedule:
         start, self._shifts = self.scratch.ctypes.data, np.zeros((threads, REGIONS), np.int64)
         self._shifts[:, SCRATCH >> REGION_SHIFT] = start + shared_bytes + np.arange(threads) * private_bytes - SCRATCH
         self._shifts[:, SHARED >> REGION_SHIFT] = start - SHARED
-        self._counters = np.zeros(len(phases) * (threads + 1) * LINE, np.int64)
         self._tables = (
             np.frombuffer(b"".join([call for job in jobs for call in job]), np.int64),
             np.cumsum([0, *map(len, jobs)], dtype=np.int64),
             np.cumsum([0, *map(len, phases)], dtype=np.int64),
-            self._counters,
             self._shifts,
         )
-        self._plan = (ctypes.c_int64 * (ARRAYS + REGIONS))(*map(address_of, self._tables), YIELD)
+        self._plan = (ctypes.c_int64 * (COUNTERS + len(phases) * (threads + 1) * LINE))(
+            *map(address_of, self._tables), YIELD
+        )
         self._plan_address = ctypes.addressof(self._plan)
 
     def run(self, *arrays: Array, phases: tuple[int, int] | None = None, on_phase_end: int = 0) -> None:
         """Runs all phases, or a range of them. One caller at a time."""
-        words: list[Any] = [*(phases or self._all), on_phase_end, len(arrays), *map(address_of, arrays)]
-        self._plan[FIRST_PHASE : FIRST_PHASE + len(words)] = words
-        self._counters.fill(0)
+        self.run_at([*map(address_of, arrays)], phases, on_phase_end)
+
+    def run_at(self, addresses: list[int], phases: tuple[int, int] | None = None, on_phase_end: int = 0) -> None:
+        write = _frame_writer(len(addresses), len(self._plan))
+        write(self._plan, 8 * FIRST_PHASE, *(phases or self._all), on_phase_end, len(addresses), *addresses)
         if self._threads == 1 or not pool_of(os.getpid()).run(self._replay.address, self._plan_address, self._threads):
             self._replay.positional(self._plan_address, 0, 1)
 

@@ -3,7 +3,7 @@
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -70,10 +70,6 @@ class Program(ABC):
     @abstractmethod
     def forward(self, *inputs: Array) -> list[Array]:
         """Contiguous float32 (N,C,H,W) to the graph's outputs, laid out likewise."""
-
-    def forward_channels_last(self, *inputs: Array) -> Array:
-        """For a block with one output: contiguous (N,H,W,C) in, and (N,H,W,C) out."""
-        return self.forward(*(x.transpose(0, 3, 1, 2).copy() for x in inputs))[0].transpose(0, 2, 3, 1)
 
     @abstractmethod
     def detect(self, picture: Array, how: Placement, query: Query, speed: dict[str, float]) -> Array:
@@ -158,6 +154,18 @@ class Target:
         with preparing:
             self.check()
             return (like and like.resized(graph)) or self._new_program(graph)
+
+    def prepare_block(self, graph: Graph) -> Callable[[bool], Callable[..., Array]]:
+        """For a graph with one output. Given whether they are channels-last, a function of dense (N,C,H,W) arrays."""
+        if self.device != "cpu":
+            forward = self.prepare(graph).forward
+            return lambda channels_last: lambda *maps: forward(*(x.copy() if channels_last else x for x in maps))[0]
+        with preparing:
+            self.check()
+            from minidet.engine.backends.cpu_blocks import block_function
+            from minidet.engine.backends.cpu_network import CpuNetwork, PackedWeights
+
+            return cache(partial(block_function, CpuNetwork(graph, PackedWeights(self.precision)), self.thread_count))
 
     def _new_program(self, graph: Graph) -> Program:
         if self.device == "numpy":

@@ -1,8 +1,8 @@
 """The Numba back end: decides once how every layer runs, then replays those calls for each image."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import assert_never
 
@@ -34,7 +34,6 @@ from minidet.kernels.cpu.runtime.workspace import (
     Workspace,
     argument,
     as_array,
-    copy_with_slack,
     empty,
     working_memory,
 )
@@ -73,11 +72,11 @@ class CpuProgram(Program):
             (first, group[0]) for first, group in zip(self._starts, groups, strict=False) if _is_general(group)
         ]
         phases = [phase for stage in stages for phase in stage]
-        self._schedule = Schedule(phases, workspace, lender._largest_scratch if lender else None)
-        self._largest_scratch: Array = self._schedule.scratch  # that this program, or any that borrows, has needed
+        self.schedule = Schedule(phases, workspace, lender._largest_scratch if lender else None)
+        self._largest_scratch: Array = self.schedule.scratch  # that this program, or any that borrows, has needed
         if lender:
             lender._largest_scratch = self._largest_scratch
-        self._placer = lru_cache(8)(partial(_placer, threads, self._views[graph.input.name], self._schedule.scratch))
+        self._placer = lru_cache(8)(partial(_placer, threads, self._views[graph.input.name], self.schedule.scratch))
 
     def resized(self, graph: Graph) -> "CpuProgram":
         return CpuProgram(CpuNetwork(graph, self._network.weights), self._threads, lender=self)
@@ -163,11 +162,11 @@ class CpuProgram(Program):
         for phase, node in self._general:
             if first <= phase < last:
                 if first < phase:
-                    self._schedule.run(*arrays, phases=(first, phase))
+                    self.schedule.run(*arrays, phases=(first, phase))
                 self._call(node)
                 first = phase + 1
         if first < last:
-            self._schedule.run(*arrays, phases=(first, last))
+            self.schedule.run(*arrays, phases=(first, last))
 
     def _call(self, node: Node) -> None:
         assert isinstance(node.op, ops.General)
@@ -177,34 +176,9 @@ class CpuProgram(Program):
 
     def forward(self, *inputs: Array) -> list[Array]:
         outputs = [empty((len(inputs[0]), *self.graph.nodes[name].shape)) for name in self.graph.outputs]
-        for arrays in _images(*inputs, *outputs):
+        for arrays in zip(*inputs, *outputs, strict=True):
             self._run(0, self._starts[-1], *arrays)
         return outputs
-
-    @cached_property
-    def _in_place(self) -> "CpuProgram":
-        return CpuProgram(self._network, self._threads, in_place=True)
-
-    def forward_channels_last(self, *inputs: Array) -> Array:
-        if self._reads_past_pixels:  # the caller's arrays have no slack
-            inputs = tuple(map(copy_with_slack, inputs))
-        node = self.graph.nodes[self.graph.outputs[0]]
-        y = empty((len(inputs[0]), *node.size, node.channels))
-        for arrays in _images(*inputs, y):
-            self._in_place._schedule.run(*arrays)
-        return y
-
-    @cached_property
-    def _reads_past_pixels(self) -> bool:
-        """Whether whole vectors would be loaded from a part of a pixel's channels, and so from beyond the last."""
-        for node in self.graph.nodes.values():
-            if isinstance(op := node.op, ops.Input) and node.channels % 64:
-                return True
-            if isinstance(op, ops.Attention | ops.Softmax | ops.Slice):
-                return True
-            if isinstance(op, ops.Conv) and op.filters.groups > 1 and not op.filters.depthwise:
-                return True
-        return False
 
     def detect(self, picture: Array, how: Placement, query: Query, speed: dict[str, float]) -> Array:
         with timed(speed, "preprocess"):
@@ -265,22 +239,17 @@ class CpuProgram(Program):
     def time_steps(self) -> list[float]:
         first, seconds = self._starts[0], [0.0] * self._starts[0]
         for phase, node in self._general:
-            seconds += self._schedule.timed((first, phase))
+            seconds += self.schedule.timed((first, phase))
             started = time.perf_counter()
             self._call(node)
             seconds.append(time.perf_counter() - started)
             first = phase + 1
-        seconds += self._schedule.timed((first, self._starts[-2]))
+        seconds += self.schedule.timed((first, self._starts[-2]))
         return [sum(seconds[a:b]) for a, b in pairwise(self._starts[:-1])]
 
     def poison(self) -> None:
         self._arena.fill(0xFF)  # four such bytes are a NaN
-        self._schedule.scratch.fill(0xFF)
-
-
-def _images(*batches: Array) -> Iterable[Sequence[Array]]:
-    """Each image's arrays. A batch of one serves as it is, which saves a small op a tenth of its time."""
-    return [batches] if len(batches[0]) == 1 else zip(*batches, strict=True)
+        self.schedule.scratch.fill(0xFF)
 
 
 def _is_spp(group: Sequence[Node]) -> bool:
