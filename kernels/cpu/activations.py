@@ -34,8 +34,8 @@ def activate(x: Value, kind: int, activation: Any) -> Value:
         case ActivationKind.ELU:
             return select(x < 0, expm1(x) * activation[SLOPE], x)
         case ActivationKind.GELU:
-            tail = _normal_tail(magnitude(x))
-            return x * select(x < 0, tail, 1 - tail)
+            size = minimum(9.0, magnitude(x))
+            return maximum(0.0, x) - size * _normal_tail(size)
         case ActivationKind.GELU_TANH:  # (1 + tanh(z)) / 2 = sigmoid(2 z)
             return x / (1 + exp(x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)), -1))
         case ActivationKind.SQRT:
@@ -45,10 +45,9 @@ def activate(x: Value, kind: int, activation: Any) -> Value:
 
 
 def _normal_tail(x: Value) -> Value:
-    """The chance that a normal variable exceeds x >= 0, to 1e-7: Abramowitz and Stegun, formula 7.1.26."""
-    t = 1 / (1 + x * (0.3275911 / math.sqrt(2)))
-    series = splat(1.061405429 / 2)
-    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = series * t + coefficient / 2
-    tail: Value = series * t * exp(x * x * 0.5, -1)
+    """The chance that a normal variable exceeds x, from 0 to 9, to 2e-7. The polynomial is fitted to its logarithm."""
+    series = splat(3.2378643e-6)
+    for coefficient in (-1.1873417e-5, -3.8625221e-4, 5.2899964e-3, -0.036672431, -0.318199, -0.79789849, -0.69314691):
+        series = series * x + coefficient
+    tail: Value = exp(series)
     return tail

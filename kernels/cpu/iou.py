@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minidet.kernels.cores import usable_cores
-from minidet.kernels.cpu.runtime.compiler import Doubles, Floats, Function, kernel
+from minidet.kernels.cpu.runtime.compiler import Doubles, Floats, Function, kernel, memory_of
 from minidet.kernels.cpu.runtime.workspace import cut
 from minidet.kernels.cpu.simd import llvm
 from minidet.kernels.cpu.simd.isa import LANES
@@ -23,14 +23,14 @@ def _ratio(a: Value, b: Value) -> Value:
     return select(b > 0, a / b, 0)
 
 
-def _area(box: Box) -> Value:
+def area(box: Box) -> Value:
     """The product may not fuse with a later sum: suppression must round alike on every back end."""
     return llvm.emit("fmul", maximum(0, box[2] - box[0]), maximum(0, box[3] - box[1]))
 
 
-def intersection_and_union(a: Box, b: Box) -> tuple[Value, Value]:
-    shared = _area([maximum(a[0], b[0]), maximum(a[1], b[1]), minimum(a[2], b[2]), minimum(a[3], b[3])])
-    return shared, _area(a) + _area(b) - shared
+def intersection_and_union(a: Box, b: Box, b_area: Value | None = None) -> tuple[Value, Value]:
+    shared = area([maximum(a[0], b[0]), maximum(a[1], b[1]), minimum(a[2], b[2]), minimum(a[3], b[3])])
+    return shared, area(a) + (b_area or area(b)) - shared
 
 
 def _similarity(a: Box, b: Box, kind: int, alpha: Value | None, inner: Value | None, constant: Value) -> Value:
@@ -45,7 +45,7 @@ def _similarity(a: Box, b: Box, kind: int, alpha: Value | None, inner: Value | N
     penalties: list[Value] = []
     match kind:
         case Overlap.IOA:
-            main = _ratio(shared, _area(b))
+            main = _ratio(shared, area(b))
         case Overlap.NWD:
             main = exp(root(_norm(shift) + _norm(gap) * 0.25) / constant, -1)
         case Overlap.GIOU:
@@ -74,7 +74,7 @@ def _similarity(a: Box, b: Box, kind: int, alpha: Value | None, inner: Value | N
             [box[i] + size[i % 2] * (inner - 1) * (0.5 if i > 1 else -0.5) for i in range(4)]
             for box, size in ((a, size_a), (b, size_b))
         ]
-        main = _ratio(*intersection_and_union(*scaled))
+        main = _ratio(*intersection_and_union(scaled[0], scaled[1]))
     main, *penalties = (term if alpha is None else power(term, alpha) for term in (main, *penalties))
     for penalty in penalties:
         main = main - penalty
@@ -132,7 +132,7 @@ CORNERS = 16  # the most that a clipped outline keeps
 
 
 @helper
-def _clipped_area(a: Doubles, b: Doubles, room: Doubles) -> float:
+def _clippedarea(a: Doubles, b: Doubles, room: Doubles) -> float:
     """In b's own frame, a's outline is clipped against b's four straight edges. room holds two outlines of (x, y)."""
     cos, sin = a[COS] * b[COS] + a[SIN] * b[SIN], a[SIN] * b[COS] - a[COS] * b[SIN]
     dx, dy, count = a[X] - b[X], a[Y] - b[Y], 4
@@ -197,7 +197,7 @@ def rotated(kind: int) -> Function:
                     if kind == Overlap.PROBIOU:
                         value = _probabilistic(p, q)
                     elif dx * dx + dy * dy < reach * reach:
-                        shared = _clipped_area(p, q, room)
+                        shared = _clippedarea(p, q, room)
                         value = shared / (p[WIDE] * p[TALL] + q[WIDE] * q[TALL] - shared)
                 out[i if aligned else i * count + j] = value if alpha == 1 else value**alpha
 
@@ -230,12 +230,23 @@ def overlaps(a: Array, b: Array, measure: Measure, aligned: bool, threads: int |
     p, q = (_with_angles(a), _with_angles(b)) if turned else (_columns(a, measure), _columns(b, measure))
 
     def fill(rows: tuple[int, int]) -> None:
-        shared = {"a": p, "b": q, "count": len(b), "alpha": alpha, "out": out, "first": rows[0], "last": rows[1]}
         if turned:
+            shared = {"a": p, "b": q, "count": len(b), "alpha": alpha, "out": out, "first": rows[0], "last": rows[1]}
             rotated(kind).run(**shared, aligned=aligned, room=np.empty(4 * CORNERS))
-        else:
-            code = upright(kind, alpha != 1, inner != 1, aligned)
-            code.run(**shared, a_step=p.shape[1], b_step=q.shape[1], inner=inner, constant=constant)
+        else:  # a hundred boxes take less time than naming the arguments would
+            code = upright(kind, alpha != 1, inner != 1, aligned).positional
+            code(
+                memory_of(p),
+                p.shape[1],
+                memory_of(q),
+                q.shape[1],
+                len(b),
+                alpha,
+                inner,
+                constant,
+                memory_of(out),
+                *rows,
+            )
 
     worth = int(out.size * (30 if turned else 0.5) / 5e5)  # threads, at half a million cycles each
     if worth < 2:

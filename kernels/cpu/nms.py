@@ -13,20 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from minidet.kernels.cpu.iou import intersection_and_union
+from minidet.kernels.cpu.iou import area, intersection_and_union
 from minidet.kernels.cpu.runtime.compiler import Bytes, Floats, Function, Ints, Words, kernel, memory_of
 from minidet.kernels.cpu.simd import llvm
 from minidet.kernels.cpu.simd.isa import LANES
 from minidet.kernels.cpu.simd.llvm import FLOATS, INT32, WORDS, Value, helper, lift, select, unrolled
-from minidet.kernels.cpu.simd.vectors import load, splat, store
+from minidet.kernels.cpu.simd.vectors import keep_first, load, splat, store
 from minidet.kernels.records import Array
 
 HANDFUL = 400  # boxes, up to which sorting them costs more than it saves
 FEW = 2000  # boxes, below which the tree costs more than it saves
 CLASS_BATCH = 256  # boxes of small classes that go through the kernel together
 LABEL, SUPPRESSED = 4, -(2**31)  # the table's row of labels, and the label of a box that is out
-SCORE = 5  # a further row where boxes are not sorted; a box that is out has minus infinity
+SCORE, AREA = 5, 6  # further rows where boxes are not sorted; a box that is out scores minus infinity
 INDEX = 0xFFFFFFFF  # the bits of a sort key that hold its box's index
+INT64 = np.dtype(np.int64)
 STACK = 16 * LANES  # vectors of the tree that can wait for their visit
 
 
@@ -34,11 +35,6 @@ STACK = 16 * LANES  # vectors of the tree that can wait for their visit
 def _is_finite(box: Floats, score: float) -> bool:
     zero = np.float32(0)  # times infinity or NaN, it gives NaN
     return bool((box[0] * zero + box[1] * zero) + (box[2] * zero + box[3] * zero) + score * zero == 0)
-
-
-@helper
-def _enter(entry: Floats, step: int, box: Floats) -> None:
-    entry[0], entry[step], entry[2 * step], entry[3 * step] = box[0], box[1], box[2], box[3]
 
 
 @kernel
@@ -67,10 +63,12 @@ def _touching(table: Any, step: Any, at: Any, box: Any) -> Any:
     return llvm.lane_bits((x1 < box[2]) & (y1 < box[3]) & (x2 > box[0]) & (y2 > box[1]))
 
 
-def _hits(table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any) -> tuple[Value, Value]:
+def _hits(
+    table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any, areas: Any = None
+) -> tuple[Value, Value]:
     """Which boxes of a vector have this label and overlap the box too much, and the vector's labels."""
     *others, labels = (load(table + (row * step + at)) for row in range(5))
-    shared, union = intersection_and_union([splat(side) for side in box], others)
+    shared, union = intersection_and_union([splat(side) for side in box], others, areas)
     alike = llvm.emit("icmp_signed", "==", labels.viewed(WORDS), lift(label, WORDS))
     return alike & (shared / union > threshold), labels
 
@@ -148,7 +146,8 @@ def suppress_sorted(tree: int, chosen: int) -> Function:
             rank = layout[entry] if tree else entry
             index = keys[rank] & INDEX
             entries[rank], labels[entry] = entry, classes[index]
-            _enter(table + entry, step, boxes + 4 * index)
+            for corner in range(4):
+                table[corner * step + entry] = boxes[4 * index + corner]
         root, survivors = _grow_tree(table, step, labels, leaves) if tree else 0, 0
         for rank in range(count):
             index, entry = keys[rank] & INDEX, entries[rank]
@@ -183,9 +182,22 @@ def suppress_sorted(tree: int, chosen: int) -> Function:
 
 
 @unrolled
+def _enter_vector(entry: Any, step: Any, boxes: Any, scores: Any, labels: Any, count: Any) -> None:
+    """The first `count` boxes, or a vector's worth. The other lanes, and boxes that are not finite, are out."""
+    box, score = [load(boxes + at, 4 * count - at) for at in range(0, 4 * LANES, LANES)], load(scores, count)
+    for _ in range(2):  # parting even lanes from odd ones, twice, sorts them by corner
+        box = [llvm.deinterleave(a, b, odd) for odd in (0, 1) for a, b in (box[:2], box[2:])]
+    spoilt = llvm.is_nan((box[0] * 0 + box[1] * 0) + (box[2] * 0 + box[3] * 0) + score * 0)
+    score = keep_first(select(spoilt, -math.inf, score), count, -math.inf)
+    for row, values in enumerate([*box, load(labels, count), score, area(box)]):
+        store(entry + row * step, values)
+
+
+@unrolled
 def _outlive(table: Any, step: Any, at: Any, box: Any, label: Any, threshold: Any, best: Any) -> Any:
     """Takes out the boxes of a vector that the winner suppresses. `best` holds each lane's top score, and where."""
-    scores = select(_hits(table, step, at, box, label, threshold)[0], -math.inf, load(table + (SCORE * step + at)))
+    hits, _ = _hits(table, step, at, box, label, threshold, load(table + (AREA * step + at)))
+    scores = select(hits, -math.inf, load(table + (SCORE * step + at)))
     store(table + (SCORE * step + at), scores)
     better = scores > best[0]
     return [select(better, scores, best[0]), select(better, splat(llvm.emit("sitofp", at, llvm.FLOAT)), best[1])]
@@ -203,17 +215,14 @@ def _first_best(best: Any) -> Any:
 def suppress_unsorted() -> Function:
     """Plain greedy NMS in one call, which lists the survivors in `kept` and returns how many there are.
 
-    Each pass over the boxes suppresses for one survivor and finds the next. The table (6, step) follows `kept`.
+    Each pass over the boxes suppresses for one survivor and finds the next. The table (7, step) follows `kept`.
     """
 
     def run(boxes: Floats, scores: Floats, classes: Words, count: int, threshold: float, kept: Ints) -> int:
         table, step = _as_floats(kept + count), count + LANES - count % LANES
         labels, left = _as_words(table + LABEL * step), table + SCORE * step
-        for row in range(SCORE + 1):
-            store(table + ((row + 1) * step - LANES), splat(-math.inf))
-        for i in range(count):
-            _enter(table + i, step, boxes + 4 * i)
-            labels[i], left[i] = classes[i], scores[i] if _is_finite(boxes + 4 * i, scores[i]) else np.float32(-np.inf)
+        for i in range(0, step, LANES):
+            _enter_vector(table + i, step, boxes + 4 * i, scores + i, _as_floats(classes + i), count - i)
         winner, survivors = count, 0  # the first is a spare entry, which overlaps nothing
         while True:
             box = (table[winner], table[step + winner], table[2 * step + winner], table[3 * step + winner])
@@ -265,11 +274,11 @@ def _survivors(
 def suppress(
     boxes: Array, scores: Array, classes: Array, threshold: float, beta: float = 0, suppressors: Array | None = None
 ) -> Array:
-    corners, count = memory_of(boxes), len(scores)
-    if count <= HANDFUL and not beta and suppressors is None:
-        room, code = np.empty(4 * (count + LANES), np.int64), suppress_unsorted().positional
-        return room[: code(corners, memory_of(scores), memory_of(classes), count, threshold, memory_of(room))]
-    keys = np.empty(count, np.int64)
+    if (count := len(scores)) <= HANDFUL and not beta and suppressors is None:
+        room, code = np.empty(5 * (count + LANES), INT64), suppress_unsorted().positional
+        # So few bytes are copied faster than their address is found.
+        return room[: code(boxes.tobytes(), scores.tobytes(), classes.tobytes(), count, threshold, memory_of(room))]
+    corners, keys = memory_of(boxes), np.empty(count, np.int64)
     keys = keys[: sort_keys().positional(corners, memory_of(scores), len(keys), memory_of(keys))]
     rule = (corners, memory_of(classes), threshold, beta, None if suppressors is None else memory_of(suppressors))
     if len(keys) <= FEW:

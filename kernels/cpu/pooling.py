@@ -1,8 +1,6 @@
-"""Max pools, SPP's cascade of them, and pools over all pixels or all channels."""
+"""Max pools, and pools over all pixels or all channels."""
 
-from collections.abc import Sequence
 from enum import IntEnum
-from itertools import pairwise
 from math import inf
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 
 from minidet.kernels.cpu.runtime.compiler import Call, Floats, Function, kernel
 from minidet.kernels.cpu.runtime.layer import Layer
-from minidet.kernels.cpu.runtime.workspace import SCRATCH, Job, Phase, Workspace, ceil_div
+from minidet.kernels.cpu.runtime.workspace import CACHE_BYTES, SCRATCH, Job, Phase, Workspace, ceil_div
 from minidet.kernels.cpu.simd.isa import LANES
 from minidet.kernels.cpu.simd.llvm import Value, helper, unrolled
 from minidet.kernels.cpu.simd.vectors import (
@@ -73,40 +71,31 @@ class MaxPool(Layer):
     algorithm = "max pool"
 
     def __init__(self, window: Window, channels: int, zero_padded: bool = False):
-        super().__init__(window, window.height * window.width * ceil_div(channels, LANES))
+        super().__init__(window, 2 * (window.height + window.width) * ceil_div(channels, LANES))
         self.zero_padded = zero_padded
 
     def band(self, workspace: Workspace, x: View, y: View, residual: View, first: int, last: int, scratch: int) -> Job:
+        """A large window, such as SPP's, is taken down into scratch and then across, a few rows at a time."""
         window = self.window
-        call = max_pool(vectors_for(x.channels)).bind(
+        if window.height * window.width <= window.height + window.width + 1 or y.pixels == 1:
+            return [self._pool(window, x, y, first, last)]
+        down = Window(window.height, 1, top=window.top, stride_y=window.stride_y)
+        across = Window(1, window.width, left=window.left, stride_x=window.stride_x)
+        job, rows = Job(), max(1, CACHE_BYTES // 32 * x.height // x.nbytes)
+        workspace.reserve(scratch, rows * x.width * x.channels)
+        for top in range(first, last, rows):
+            between, bottom = View(0, y.height, x.width, x.channels, x.channels), min(last, top + rows)
+            between = between.moved(scratch - between.at(top))
+            job += self._pool(down, x, between, top, bottom), self._pool(across, between, y, top, bottom)
+        return job
+
+    def _pool(self, window: Window, x: View, y: View, first: int, last: int) -> Call:
+        return max_pool(vectors_for(x.channels)).bind(
             x=x.address, height=x.height, width=x.width, channels=x.channels, x_step=x.step, ring=x.ring,
             tall=window.height, wide=window.width, stride_y=window.stride_y, stride_x=window.stride_x,
             top=window.top, left=window.left, zero_padded=self.zero_padded,
             y=y.address, y_step=y.step, y_width=y.width, first=first, last=last,
         )  # fmt: skip
-        return [call]
-
-    def whole(self, workspace: Workspace, x: View, y: View) -> Job:
-        return self.band(workspace, x, y, NO_VIEW, 0, y.height, SCRATCH)
-
-
-def spp(workspace: Workspace, maps: Sequence[View], size: int) -> Phase:
-    """Each map is the size x size pool of the one before, taken across and then down.
-
-    A job carries a few channels through every pool while they are in the cache.
-    """
-    x, half, phase = maps[0], size // 2, Phase()
-    across = MaxPool(Window(1, size, left=half, right=half), x.channels)
-    down = MaxPool(Window(size, 1, top=half, bottom=half), x.channels)
-    for first in range(0, x.channels, 4 * LANES):
-        count, job = min(4 * LANES, x.channels - first), Job()
-        between = View(SCRATCH, x.height, x.width, count, count)
-        workspace.reserve(SCRATCH, x.pixels * count)
-        for source, target in pairwise(maps):
-            job += across.whole(workspace, source.part(first, count), between)
-            job += down.whole(workspace, between, target.part(first, count))
-        phase.append(job)
-    return phase
 
 
 @unrolled
@@ -152,7 +141,7 @@ def global_pool(workspace: Workspace, x: View, y: View, kind: str) -> Phase:
     """Each channel's mean or maximum."""
     if kind == "max":
         pool = MaxPool(Window(x.height, x.width), x.channels)
-        return [pool.whole(workspace, *pair) for pair in channel_shares(workspace, x, y)]
+        return [pool.band(workspace, *pair, NO_VIEW, 0, 1, SCRATCH) for pair in channel_shares(workspace, x, y)]
     share = workspace.keep(np.array([1 / x.pixels]))
     return [[weighted_pixels(*pair, share, 0)] for pair in channel_shares(workspace, x, y)]
 
@@ -179,7 +168,7 @@ def _run_statistic(statistic: int) -> Function:
     largest, span = statistic == Statistic.MAX, 4 * LANES
 
     @helper
-    def of_run(x: Floats, count: int, mean: float) -> float:
+    def of_run(x: Floats, count: int, mean: float) -> Any:
         """No load passes the run's end. Long sums go on in float64."""
         total, pooled, whole = 0.0, splat(-inf if largest else 0.0), count - count % span
         for at in range(0, whole, span):
@@ -188,7 +177,7 @@ def _run_statistic(statistic: int) -> Function:
             pooled = _fold(pooled, x + at, span, statistic, mean)
         for at in range(whole, count, LANES):
             pooled = _fold(pooled, x + at, count - at, statistic, mean)
-        return float(max_lanes(pooled) if largest else (total + sum_lanes(pooled)) * (1 / count))
+        return max_lanes(pooled) if largest else (total + sum_lanes(pooled)) * (1 / count)
 
     return of_run
 

@@ -9,13 +9,14 @@ import numpy as np
 from minidet.kernels.cpu.pooling import channel_shares, weighted_pixels
 from minidet.kernels.cpu.runtime.compiler import Floats, Function, Ints, kernel
 from minidet.kernels.cpu.runtime.workspace import SCRATCH, SHARED, Phase, Workspace
+from minidet.kernels.cpu.simd import llvm
 from minidet.kernels.cpu.simd.isa import LANES
+from minidet.kernels.cpu.simd.llvm import Value, unrolled
 from minidet.kernels.cpu.simd.vectors import (
     exp_or_nan,
     floats_at,
     keep_first,
     load,
-    max_lanes,
     maximum,
     splat,
     store,
@@ -24,31 +25,40 @@ from minidet.kernels.cpu.simd.vectors import (
 from minidet.kernels.records.views import View
 
 FLOOR = -60.0  # below the largest logit. Smaller shares count for nothing, and subnormal ones would be slow.
+_largest_lane: Function = unrolled(llvm.largest_lane)
+
+
+@unrolled
+def _power(exponent: Value) -> Value:
+    return exp_or_nan(maximum(FLOOR, exponent))
 
 
 @kernel
 def softmax_rows() -> Function:
     """y (rows, groups, length) = softmax(scale[0] * x) along the last axis. y may be x.
 
-    The largest logit is taken off first, so that no power overflows.
+    The largest logit is taken off first, so that no power overflows. A NaN is passed over there, and spoils the sum.
     """
 
     def run(x: Floats, x_step: int, scale: Floats, y: Floats, y_step: int, rows: int, groups: int, length: int) -> None:
-        factor = scale[0]
+        factor, whole, rest = scale[0], length - length % LANES, length % LANES
         for row in range(rows):
             for group in range(groups):
                 logits, shares = x + (row * x_step + group * length), y + (row * y_step + group * length)
-                best, total = splat(-inf), splat(0)
-                for at in range(0, length, LANES):
-                    best = maximum(keep_first(load(logits + at) * factor, length - at, -inf), best)
-                largest = max_lanes(best)
-                for at in range(0, length, LANES):
-                    powers = exp_or_nan(maximum(FLOOR, load(logits + at) * factor - largest))
-                    total = total + keep_first(powers, length - at, 0.0)
-                    store(shares + at, powers, length - at)
+                tail = load(logits + whole, rest) * factor  # what does not fill a vector stays in a register
+                best, other = maximum(keep_first(tail, rest, -inf), splat(-inf)), splat(-inf)
+                for at in range(0, whole, LANES):  # two maxima take turns, since each step waits for the one before
+                    best, other = maximum(load(logits + at) * factor, other), best
+                largest = _largest_lane(maximum(best, other))
+                total = tail = keep_first(_power(tail - largest), rest, 0.0) if rest else splat(0)
+                for at in range(0, whole, LANES):
+                    powers = _power(load(logits + at) * factor - largest)
+                    store(shares + at, powers)
+                    total = total + powers
                 inverse = splat(1) / sum_lanes(total)
-                for at in range(0, length, LANES):
-                    store(shares + at, load(shares + at) * inverse, length - at)
+                for at in range(0, whole, LANES):
+                    store(shares + at, load(shares + at) * inverse)
+                store(shares + whole, tail * inverse, rest)
 
     return run
 

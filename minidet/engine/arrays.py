@@ -26,9 +26,10 @@ def numbers(values: Any, name: str, *shape: int | None, device: str = "cpu", dty
         raise MinidetError(f"{name} must hold numbers, not {values.dtype}")
     if values.shape == (0,) and len(shape) == 2:
         values = values.reshape(0, shape[1] or 0)
-    if values.ndim != len(shape) or any(
-        [side not in (None, found) for side, found in zip(shape, values.shape, strict=False)]
-    ):
+    fits = values.ndim == len(shape)
+    for axis in range(len(shape) if fits else 0):
+        fits &= shape[axis] in (None, values.shape[axis])
+    if not fits:
         wanted = ", ".join("any" if side is None else str(side) for side in shape)
         raise MinidetError(f"{name} must have shape ({wanted}), not {values.shape}")
     checked: Array = values.astype(dtype, order="C", copy=not getattr(values.flags, "writeable", True))

@@ -8,7 +8,7 @@ import os
 import struct
 import time
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -81,12 +81,6 @@ def replay() -> Function:
     return run
 
 
-@cache
-def _frame_writer(arrays: int, words: int) -> Function:
-    """Writes a plan from FIRST_PHASE on. Its padding zeroes the counters in the same call."""
-    return struct.Struct(f"{ARRAYS + arrays - FIRST_PHASE}q{8 * (words - ARRAYS - arrays)}x").pack_into
-
-
 class Schedule:
     def __init__(self, phases: Sequence[Phase], workspace: Workspace, borrowed: Array | None = None):
         jobs = [job for phase in phases for job in phase]
@@ -106,17 +100,24 @@ class Schedule:
         self._plan = (ctypes.c_int64 * (COUNTERS + len(phases) * (threads + 1) * LINE))(
             *map(address_of, self._tables), YIELD
         )
-        self._plan_address = ctypes.addressof(self._plan)
 
     def run(self, *arrays: Array, phases: tuple[int, int] | None = None, on_phase_end: int = 0) -> None:
         """Runs all phases, or a range of them. One caller at a time."""
-        self.run_at([*map(address_of, arrays)], phases, on_phase_end)
+        self.caller(len(arrays), phases, on_phase_end)(*map(address_of, arrays))
 
-    def run_at(self, addresses: list[int], phases: tuple[int, int] | None = None, on_phase_end: int = 0) -> None:
-        write = _frame_writer(len(addresses), len(self._plan))
-        write(self._plan, 8 * FIRST_PHASE, *(phases or self._all), on_phase_end, len(addresses), *addresses)
-        if self._threads == 1 or not pool_of(os.getpid()).run(self._replay.address, self._plan_address, self._threads):
-            self._replay.positional(self._plan_address, 0, 1)
+    def caller(self, arrays: int, phases: tuple[int, int] | None = None, on_phase_end: int = 0) -> Function:
+        """`run`, as a function of so many arrays' addresses, with all else worked out."""
+        # The padding zeroes the counters in the same call.
+        words = struct.Struct(f"{ARRAYS + arrays - FIRST_PHASE}q{8 * (len(self._plan) - ARRAYS - arrays)}x")
+        write = partial(words.pack_into, self._plan, 8 * FIRST_PHASE, *(phases or self._all), on_phase_end, arrays)
+        threads, code, plan = self._threads, self._replay, ctypes.addressof(self._plan)
+
+        def run(*addresses: int) -> None:
+            write(*addresses)
+            if threads == 1 or not pool_of(os.getpid()).run(code.address, plan, threads):
+                code.positional(plan, 0, 1)
+
+        return run
 
     def timed(self, phases: tuple[int, int]) -> list[float]:
         """Runs the phases, and returns the seconds that each took."""

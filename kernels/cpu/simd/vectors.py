@@ -44,15 +44,20 @@ def minimum(a: Any, b: Value) -> Value:
     return select(b > a, a, b)
 
 
+def _either(a: Value, b: Value) -> Value:
+    """Of two numbers that are equal unless one is a NaN. Setting more of a NaN's bits leaves it one."""
+    return llvm.emit("or_", a.viewed(WORDS), b.viewed(WORDS)).viewed(FLOATS)
+
+
 @unrolled
 def maximum_or_nan(a: Value, b: Value) -> Value:
     """A NaN on either side is passed on."""
-    return select(llvm.is_nan(a), a, maximum(a, b))
+    return _either(maximum(a, b), maximum(b, a))
 
 
 @unrolled
 def minimum_or_nan(a: Value, b: Value) -> Value:
-    return select(llvm.is_nan(a), a, minimum(a, b))
+    return _either(minimum(a, b), minimum(b, a))
 
 
 @unrolled

@@ -13,7 +13,6 @@ from minidet.engine import memory, on_demand
 from minidet.engine.backends import Program, Step, joined_candidates, timed
 from minidet.engine.backends.cpu_network import CpuNetwork
 from minidet.engine.graph import Graph, Node
-from minidet.engine.rewrites import same_size_pool
 from minidet.kernels.cpu import (
     attention,
     decode,
@@ -50,7 +49,7 @@ class CpuProgram(Program):
         self.graph = graph = network.graph
         self._threads, workspace = threads, Workspace(threads)
         groups = self._groups()
-        self._unstored = {node.name for group in groups if not _is_spp(group) for node in group[:-1]}
+        self._unstored = {node.name for group in groups for node in group[:-1]}
         ends = [(name, argument(index)) for index, name in enumerate([*graph.inputs, *graph.outputs])]
         lent = dict(ends) if in_place else {}
         for node in graph.nodes.values():
@@ -85,12 +84,12 @@ class CpuProgram(Program):
         return CpuProgram(self._network, threads=1)
 
     def _groups(self) -> list[list[Node]]:
-        """The nodes that run as one step: a chain of layers, SPP's pools, or one alone."""
+        """The nodes that run as one step: a chain of layers, or one alone."""
         groups: list[list[Node]] = []
         readers = self.graph.readers()
         for node in memory.computed(self.graph):
             group = groups[-1] if groups and groups[-1][-1].name == node.inputs[0] else []
-            if group and (_is_spp([*group, node]) or (readers[node.inputs[0]] == 1 and self._chains(group, node))):
+            if group and readers[node.inputs[0]] == 1 and self._chains(group, node):
                 group.append(node)
             else:
                 groups.append([node])
@@ -98,14 +97,12 @@ class CpuProgram(Program):
 
     def _chains(self, group: list[Node], node: Node) -> bool:
         members = [*group, node]
-        if len(group[-1].inputs) > 1 or any(m.name not in self._layers or same_size_pool(m) for m in members):
+        if len(group[-1].inputs) > 1 or any(m.name not in self._layers for m in members):
             return False
         layers = [self._layers[member.name] for member in members]
         return pays_to_chain(layers, [member.shape for member in group], self._threads)
 
     def _algorithm(self, group: list[Node]) -> str:
-        if _is_spp(group):
-            return "pool cascade"
         return " + ".join(self._layers[n.name].algorithm if n.name in self._layers else n.kind for n in group)
 
     def _phases(self, workspace: Workspace, group: list[Node]) -> list[Phase]:
@@ -114,8 +111,6 @@ class CpuProgram(Program):
         x, second = [*inputs, NO_VIEW][:2]
         if len(group) > 1:
             maps = [self._views[name] for name in (group[0].inputs[0], *(member.name for member in group))]
-            if _is_spp(group):
-                return [pooling.spp(workspace, maps, same_size_pool(node))]
             return [chain(workspace, [self._layers[member.name] for member in group], maps, second)]
         if node.name in self._layers:
             return self._layers[node.name].phases(workspace, x, y, second)
@@ -250,10 +245,6 @@ class CpuProgram(Program):
     def poison(self) -> None:
         self._arena.fill(0xFF)  # four such bytes are a NaN
         self.schedule.scratch.fill(0xFF)
-
-
-def _is_spp(group: Sequence[Node]) -> bool:
-    return len(group) > 1 and all(1 < same_size_pool(node) == same_size_pool(group[0]) for node in group)
 
 
 def _is_general(group: Sequence[Node]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
+from operator import methodcaller
 
 import numpy as np
 
@@ -12,9 +13,12 @@ from minidet.engine.backends.cpu_planar import NeedsTransposing, PlanarProgram
 from minidet.engine.graph import Graph
 from minidet.kernels.cpu.runtime.compiler import address_of
 from minidet.kernels.cpu.runtime.workspace import FLOAT_BYTES, SLACK, copy_with_slack
+from minidet.kernels.cpu.simd.isa import LANES
 from minidet.kernels.forking import preparing
 from minidet.kernels.records import Array
 from minidet.kernels.records.views import FLOAT32
+
+PIXELS_FIRST = methodcaller("transpose", 0, 2, 3, 1)
 
 
 def block_function(network: CpuNetwork, threads: int, channels_last: bool) -> Callable[..., Array]:
@@ -25,37 +29,43 @@ def block_function(network: CpuNetwork, threads: int, channels_last: bool) -> Ca
         except NeedsTransposing:
             forward = CpuProgram(network, threads).forward
             return lambda *inputs: forward(*inputs)[0]
-    channels, height, width = shape = network.graph.nodes[network.graph.outputs[0]].shape
-    steps = (1, width * channels, channels) if channels_last else (height * width, width, 1)
-    floats, strides = prod(shape), tuple(FLOAT_BYTES * step for step in (prod(shape), *steps))
-    copies = channels_last and _reads_past_pixels(network.graph)
+    return InPlace(program, channels_last).run
 
-    def run(*inputs: Array) -> Array:
-        count, addresses, kept = len(inputs[0]), [], []
-        for x in inputs:
-            x = x.transpose(0, 2, 3, 1) if channels_last else x
-            if copies:  # the caller's arrays have no slack
-                kept.append(x := copy_with_slack(x))
-            addresses.append(address_of(x))
-        start = address_of(raw := np.empty(count * floats + SLACK, FLOAT32))
-        addresses.append(start + -start % 64)
-        for image in range(count):
-            if image:
-                sizes = [*(x.nbytes // count for x in inputs), strides[0]]
-                addresses = [address + size for address, size in zip(addresses, sizes, strict=True)]
-            program.schedule.run_at(addresses)
-        return np.ndarray((count, channels, height, width), FLOAT32, raw, -start % 64, strides)
 
-    return run
+class InPlace:
+    def __init__(self, program: CpuProgram, channels_last: bool):
+        graph, self._program, self._channels_last = program.graph, program, channels_last
+        channels, height, width = self._shape = graph.nodes[graph.outputs[0]].shape
+        self._floats, self._copies = prod(self._shape), channels_last and _reads_past_pixels(graph)
+        steps = (1, width * channels, channels) if channels_last else (height * width, width, 1)
+        self._strides = tuple(FLOAT_BYTES * step for step in (self._floats, *steps))
+        self._call = program.schedule.caller(len(graph.inputs) + 1)
+
+    def run(self, *inputs: Array) -> Array:
+        if self._channels_last:
+            inputs = tuple(map(PIXELS_FIRST, inputs))
+            if self._copies:  # the caller's arrays have no slack
+                inputs = tuple(map(copy_with_slack, inputs))
+        count = len(inputs[0])
+        start = address_of(raw := np.empty(count * self._floats + SLACK, FLOAT32))
+        gap = -start % 64  # to a cache line
+        if count == 1:
+            self._call(*map(address_of, inputs), start + gap)
+        else:
+            for image, maps in enumerate(zip(*inputs, strict=True)):
+                self._call(*map(address_of, maps), start + gap + image * self._strides[0])
+        return np.ndarray((count, *self._shape), FLOAT32, raw, gap, self._strides)
 
 
 def _reads_past_pixels(graph: Graph) -> bool:
     """Whether whole vectors would be loaded from a part of a pixel's channels, and so from beyond the last."""
-    kinds = [node.op for node in graph.nodes.values()]
-    if all(isinstance(op, ops.Input | ops.Constant | ops.Sum | ops.Binary) for op in kinds):
+    nodes = graph.nodes.values()
+    if all(isinstance(node.op, ops.Input | ops.Constant | ops.Sum | ops.Binary | ops.Softmax) for node in nodes):
         return False
-    return any(graph.nodes[name].channels % 64 for name in graph.inputs) or any(
-        isinstance(op, ops.Attention | ops.Softmax | ops.Slice)
+    return any(
+        (isinstance(op := node.op, ops.Input) and node.channels % 64)
+        or (isinstance(op, ops.Attention) and node.channels // op.heads % LANES)
         or (isinstance(op, ops.Conv) and op.filters.groups > 1 and not op.filters.depthwise)
-        for op in kinds
+        or isinstance(op, ops.Slice)
+        for node in nodes
     )

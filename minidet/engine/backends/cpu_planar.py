@@ -6,7 +6,9 @@ from minidet.engine.backends.cpu import CpuProgram
 from minidet.engine.graph import Node
 from minidet.kernels.cpu import elementwise, pooling, shuffle
 from minidet.kernels.cpu.planar import normalisation, windows
+from minidet.kernels.cpu.planar.windows import as_rows
 from minidet.kernels.cpu.runtime.workspace import Phase, Workspace, after
+from minidet.kernels.records.activations import LINEAR
 from minidet.kernels.records.resizing import Taps
 from minidet.kernels.records.views import View
 
@@ -48,12 +50,12 @@ class PlanarProgram(CpuProgram):
                 y, a, b = _with_long_rows(y, *inputs)
                 return elementwise.binary(workspace, operator, a, b, y, activation)
             case ops.GlobalPool(kind):
-                return pooling.channel_pool(workspace, *_with_long_rows(x, y), kind)
+                return pooling.channel_pool(workspace, as_rows(x), y, kind)
             case ops.Resample(down, across) if y.channels == 1 and _is_mean(across, x.channels):
                 if down.keeps(x.width):
                     return pooling.channel_pool(workspace, x, y, "mean")
                 if y.width == 1 and _is_mean(down, x.width):
-                    return pooling.channel_pool(workspace, *_with_long_rows(x, y), "mean")
+                    return pooling.channel_pool(workspace, as_rows(x), y, "mean")
             case ops.Resample(down, across):
                 return windows.resample(workspace, x, y, down, across)
             case ops.GroupNorm():
@@ -67,14 +69,17 @@ class PlanarProgram(CpuProgram):
             case ops.Rearrange(sources, down) if order := shuffle.Focus.order_of(sources, down, x.height):
                 return windows.focus(workspace, x, y, order)
             case ops.Copy():
-                return elementwise.weighted_sum(workspace, [x], y, [1], ops.LINEAR)
+                return elementwise.weighted_sum(workspace, [x], y, [1], LINEAR)
         return None
 
 
 def _with_long_rows(whole: View, *others: View) -> list[View]:
     """Each plane as one row, unless a strip is broadcast over it."""
-    maps, has_strip = [whole, *others], any(x.width * x.channels not in (1, whole.width * whole.channels) for x in others)
-    return maps if has_strip else [*map(windows.as_rows, maps)]
+    maps, has_strip = (
+        [whole, *others],
+        any(x.width * x.channels not in (1, whole.width * whole.channels) for x in others),
+    )
+    return maps if has_strip else [*map(as_rows, maps)]
 
 
 def _is_mean(taps: Taps, sources: int) -> bool:
