@@ -1,8 +1,9 @@
 """Which activations there are. Each back end defines every kind once, in its own `activations` file."""
 
-from dataclasses import dataclass
 from enum import IntEnum, auto
 from math import inf
+
+from minidet.kernels.records import record
 
 
 class ActivationKind(IntEnum):
@@ -19,7 +20,7 @@ class ActivationKind(IntEnum):
     SQRT = auto()
 
 
-@dataclass(frozen=True)
+@record
 class Activation:
     kind: ActivationKind = ActivationKind.RELU
     slope: float = 1.0

@@ -1,12 +1,13 @@
 """How an output map turns into boxes. Lengths are in the input's pixels, and pairs are (across, down)."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+
+from minidet.kernels.records import record
 
 LARGEST_SIZE_LOGIT = 20.0  # exp(20) strides dwarf any picture, and such a box's area is still finite in float32
 
 
-@dataclass(frozen=True)
+@record
 class AnchorHead:
     """YOLOv3 to v7. For each anchor, a cell holds x, y, w, h, objectness and the classes."""
 
@@ -18,7 +19,7 @@ class AnchorHead:
     activated: bool = False  # the network has applied the sigmoids
 
 
-@dataclass(frozen=True)
+@record
 class GridHead:
     """YOLOX. A cell holds x and y in cells, the logarithms of w and h in cells, objectness and the classes."""
 
@@ -27,7 +28,7 @@ class GridHead:
     activated: bool = False  # the network has applied the scores' sigmoids
 
 
-@dataclass(frozen=True)
+@record
 class DflHead:
     """YOLOv8 and later. A cell holds the distances from its centre to the left, top, right and bottom, then classes.
 

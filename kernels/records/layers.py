@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 
-from minidet.kernels.records import Array
+from minidet.kernels.records import Array, record
 from minidet.kernels.records.activations import LINEAR, Activation
 
 
-@dataclass(frozen=True)
+@record
 class Window:
     """How a convolution or a pool slides over its input. The padding's sides are in ONNX's order."""
 
@@ -50,7 +50,7 @@ class Window:
 POINTWISE = Window()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Filters:
     """A convolution's numbers: activation(scale * (weight . x) + bias)."""
 

@@ -37,7 +37,7 @@ class Rounding(IntEnum):
     OPENCV = 2  # down to 1/128 after the first pass, each term of the second down to 1/4, then to whole levels
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Placement:
     """How a BGR or grey picture of one size becomes the network's input: resize, pad, then level * gain + offset."""
 

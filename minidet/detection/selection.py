@@ -1,7 +1,6 @@
 """The settings of one call of a detector, and the choice of boxes that they make."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from minidet.boxes import suppression
 from minidet.engine.arrays import one_of, within
 from minidet.errors import MinidetError
 from minidet.images.roi import parse_roi
-from minidet.kernels.records import Array
+from minidet.kernels.records import Array, record
 from minidet.kernels.records.heads import Head, Query, Suppression
 from minidet.models.card import LARGEST_SIDE, Card
 
@@ -18,7 +17,7 @@ METHODS = (*suppression.METHODS, "soft", "soft-linear", "matrix", "matrix-linear
 END2END_BOXES = 300  # the best that an NMS-free head gives for each picture or tile
 
 
-@dataclass(frozen=True)
+@record
 class Settings:
     """None leaves a choice to the model's card."""
 

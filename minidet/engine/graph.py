@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal, TypeAlias
 
-from minidet.kernels.records import Array
+from minidet.kernels.records import Array, record
 from minidet.kernels.records.activations import LINEAR, Activation
 from minidet.kernels.records.layers import Filters, Operator, Window
 from minidet.kernels.records.resizing import Taps
@@ -14,24 +14,24 @@ from minidet.kernels.records.resizing import Taps
 Shape: TypeAlias = tuple[int, int, int]
 
 
-@dataclass(frozen=True)
+@record
 class Input:
     pass
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Constant:
     values: Array  # (C,H,W), the same for every image
 
 
-@dataclass(frozen=True)
+@record
 class Conv:
     """A second input is the residual, added after the activation."""
 
     filters: Filters
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class BatchNorm:
     """Only the reference runs this; `rewrite` turns it into a convolution."""
 
@@ -42,7 +42,7 @@ class BatchNorm:
     eps: float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class LayerNorm:
     """Over the channels of each pixel."""
 
@@ -51,7 +51,7 @@ class LayerNorm:
     eps: float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class GroupNorm:
     """Over all pixels of each group of channels."""
 
@@ -61,7 +61,7 @@ class GroupNorm:
     eps: float
 
 
-@dataclass(frozen=True)
+@record
 class Sum:
     """activation(sum of factor * input), where any side of 1 is broadcast. One input makes a plain activation."""
 
@@ -69,7 +69,7 @@ class Sum:
     activation: Activation = LINEAR
 
 
-@dataclass(frozen=True)
+@record
 class Binary:
     """operator(a, activation(b)), where any side of 1 is broadcast. A gate is a * sigmoid(b)."""
 
@@ -77,24 +77,24 @@ class Binary:
     activation: Activation = LINEAR
 
 
-@dataclass(frozen=True)
+@record
 class Softmax:
     """At each pixel, over each run of C / groups channels."""
 
     groups: int = 1
 
 
-@dataclass(frozen=True)
+@record
 class SoftmaxPool:
     """The sum of x's pixels, weighted by the softmax over positions of a second input with one channel."""
 
 
-@dataclass(frozen=True)
+@record
 class Blend:
     """The first input's softmax over channels weights the other inputs, pixel by pixel."""
 
 
-@dataclass(frozen=True)
+@record
 class Attention:
     """softmax(scale * q k^T) v for each head, with pixels as tokens. A head's channels lie together in each input.
 
@@ -106,7 +106,7 @@ class Attention:
     areas: int = 1
 
 
-@dataclass(frozen=True)
+@record
 class MaxPool:
     """Its window is never dilated."""
 
@@ -114,28 +114,28 @@ class MaxPool:
     zero_padded: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class GlobalPool:
     """Over all pixels, to (C,1,1)."""
 
     kind: Literal["mean", "max"]
 
 
-@dataclass(frozen=True)
+@record
 class ChannelPool:
     """Over all channels, to (1,H,W)."""
 
     kind: Literal["mean", "max"]
 
 
-@dataclass(frozen=True)
+@record
 class Upsample:
     """Nearest, by a whole factor."""
 
     factor: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Resample:
     """Weighted sums of a few rows and then of a few columns: any resize, average or strip pool, crop or padding."""
 
@@ -143,7 +143,7 @@ class Resample:
     across: Taps
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Rearrange:
     """Pixel shuffle, Focus and any choice of channels: each down x down cell of the input becomes an up x up cell."""
 
@@ -151,22 +151,22 @@ class Rearrange:
     down: int = 1
 
 
-@dataclass(frozen=True)
+@record
 class Copy:
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Concat:
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Slice:
     first: int  # channel
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class General:
     """Array code with no kernel of its own. It gets NumPy arrays (1,C,H,W) of one image, and must not change them."""
 
@@ -180,7 +180,7 @@ Op: TypeAlias = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Node:
     name: str
     op: Op
@@ -201,7 +201,7 @@ class Node:
         return f"general: {self.op.label}" if isinstance(self.op, General) else type(self.op).__name__.lower()
 
 
-@dataclass(frozen=True)
+@record
 class Graph:
     nodes: dict[str, Node]
     outputs: tuple[str, ...]

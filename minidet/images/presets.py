@@ -1,12 +1,11 @@
 """How each code base turns a picture into its network's input."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from minidet.kernels.records import Array
+from minidet.kernels.records import Array, record
 from minidet.kernels.records.resizing import Placement, Rounding, Taps
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -48,7 +47,7 @@ def bicubic(source: int, target: int) -> Taps:
 ROUNDINGS: dict[object, Rounding] = {linear: Rounding.OPENCV, bicubic: Rounding.PILLOW}
 
 
-@dataclass(frozen=True)
+@record
 class Preset:
     resize: Callable[[int, int], Taps]
     fit: Callable[[float], int] | None = None  # how a side is made whole when the shape is kept; None stretches
@@ -83,7 +82,7 @@ PRESETS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Fit:
     """A placement, and the way back: picture = (input - origin) * scale, for x1, y1, x2, y2."""
 

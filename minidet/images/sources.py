@@ -4,7 +4,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 from minidet.errors import InputError, MinidetError
 from minidet.images.decoding import File, has_pages, pages
 from minidet.images.video import read_camera, read_video
+from minidet.kernels.records import record
 from minidet.weights_io.files import FormatError, read_text
 
 # HEIC cannot be decoded. It is listed so that a phone's photographs fail aloud instead of being passed over.
@@ -36,7 +37,7 @@ class Source(NamedTuple):
     error: str | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Frame:
     source: str | None
     image: Any = None  # whatever `as_picture` takes

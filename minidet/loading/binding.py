@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from minidet.kernels.records import Array
 from minidet.loading import schemes
 from minidet.models.card import options_of
 from minidet.models.model import Model
-from minidet.weights_io.pytorch import Checkpoint
+
+if TYPE_CHECKING:
+    from minidet.weights_io.pytorch import Checkpoint
 
 Shapes = Mapping[str, tuple[int, ...]]
 BOOKKEEPING = ("num_batches_tracked", ".anchors", ".anchor_grid")  # the ends of keys that no layer reads
@@ -74,7 +76,7 @@ def bind_darknet(model: Model, floats: Array, choices: Mapping[str, Any]) -> Mod
     return checked(model, tensors, {"used": [f"all {len(floats):,} floats"]})
 
 
-def recorded_size(checkpoint: Checkpoint, stride: int = 32) -> dict[str, Any]:
+def recorded_size(checkpoint: "Checkpoint", stride: int = 32) -> dict[str, Any]:
     """The training size as a fact, if there is one, rounded up to whole strides as the trainer did."""
     sides = checkpoint.training_size if isinstance(checkpoint.training_size, list) else [checkpoint.training_size]
     if len(sides) not in (1, 2) or not all(type(side) is int for side in sides):
@@ -82,7 +84,7 @@ def recorded_size(checkpoint: Checkpoint, stride: int = 32) -> dict[str, Any]:
     return {"imgsz": [side + -side % stride for side in (sides[0], sides[-1])]}
 
 
-def _stated_facts(model: Model, checkpoint: Checkpoint) -> dict[str, Any]:
+def _stated_facts(model: Model, checkpoint: "Checkpoint") -> dict[str, Any]:
     """What the checkpoint itself says, beside the weights or by their shapes."""
     facts = dict(checkpoint.facts)
     if facts.pop("architecture", None) == model.card.architecture:
@@ -105,7 +107,7 @@ def _stored_anchors(model: Model, tensors: Mapping[str, Array]) -> list[Any]:
     return [tensors[key].tolist() for _, key in sorted(by_layer.items())]
 
 
-def bind_checkpoint(model: Model, checkpoint: Checkpoint, choices: Mapping[str, Any], ignore_unused: bool) -> Model:
+def bind_checkpoint(model: Model, checkpoint: "Checkpoint", choices: Mapping[str, Any], ignore_unused: bool) -> Model:
     """The user's `choices` outrank what the file says, which outranks its code base's habits and the model's card."""
     tensors = checkpoint.tensors
     origin, habits = schemes.code_base(model.card, tensors, choices)

@@ -10,16 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minidet.errors import MinidetError
-from minidet.loading import binding, schemes, trees
+from minidet.loading import binding
 from minidet.loading.choices import check_effects
-from minidet.loading.random_weights import with_random_weights
 from minidet.loading.scripts import Script
 from minidet.models import CARDS, FUNCTIONS, ModelFunction, card_of, darknet
 from minidet.models.card import Card
 from minidet.models.model import Model, blaming
 from minidet.weights_io.converted import read_safetensors, write_safetensors
 from minidet.weights_io.darknet import read_cfg, read_names, read_weights
-from minidet.weights_io.pytorch import Checkpoint, read_checkpoint
 
 PathLike: TypeAlias = str | os.PathLike[str]
 SHIPPED = Path(__file__).parents[1] / "weights"
@@ -69,9 +67,12 @@ def _from_converted(
             "these weights are for a network of your own; give --model FILE.py:build --weights with them"
         )
     model = Model(card, model.function if model else FUNCTIONS[card.architecture])
-    model = (
-        trees.with_choices(model, choices) if card.architecture == "ultralytics" else binding.changed(model, **choices)
-    )
+    if card.architecture == "ultralytics":
+        from minidet.loading import trees
+
+        model = trees.with_choices(model, choices)
+    else:
+        model = binding.changed(model, **choices)
     if unused := sorted(set(tensors) - set(model.shapes())):
         raise MinidetError(f"the weights hold {unused[0]!r}, which the model lacks with these options")
     return binding.checked(model, tensors, {"used": [f"{len(tensors)} tensors"]})
@@ -80,13 +81,14 @@ def _from_converted(
 def _from_file(model: Model | None, path: Path, choices: Mapping[str, Any], ignore_unused: bool) -> Model:
     if path.suffix.lower() == ".weights" and model:
         return binding.bind_darknet(model, read_weights(path), choices)
-    if path.suffix.lower() == ".safetensors":
-        tensors, stored = read_safetensors(path)
-        if stored is not None:
-            return _from_converted(model, tensors, stored, choices)
-        checkpoint = Checkpoint(tensors)
-    else:
-        checkpoint = read_checkpoint(path)
+    tensors, stored = read_safetensors(path) if path.suffix.lower() == ".safetensors" else (None, None)
+    if tensors is not None and stored is not None:
+        return _from_converted(model, tensors, stored, choices)
+    # Imported here, since the README's command needs none of them and should start quickly.
+    from minidet.loading import schemes, trees
+    from minidet.weights_io.pytorch import Checkpoint, read_checkpoint
+
+    checkpoint = read_checkpoint(path) if tensors is None else Checkpoint(tensors)
     family = model.card.architecture if model else None
     if trees.holds_a_tree(checkpoint) and family in (None, *FROM_ULTRALYTICS):
         return trees.bind_tree(checkpoint, choices, ignore_unused)
@@ -140,6 +142,8 @@ def _open(
                     "no weights come with this model; give --weights FILE (.pth, .weights or .safetensors)"
                 )
             if weights == "random":
+                from minidet.loading.random_weights import with_random_weights
+
                 model = binding.changed(model, **{"preset": model.card.preset or "pil_imagenet", **choices})
                 return with_random_weights(model)
     path = Path(weights or str(source))

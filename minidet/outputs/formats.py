@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
-from xml.etree import ElementTree
 
 from minidet.images import jpeg
 from minidet.images.drawing import printable
@@ -47,6 +46,8 @@ def yolo_text(record: Record, with_scores: bool) -> bytes:
 
 
 def voc_xml(record: Record) -> bytes:
+    from xml.etree import ElementTree
+
     def element(tag: str, content: Any) -> ElementTree.Element:
         made = ElementTree.Element(tag)
         if isinstance(content, list):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from minidet.detection.results import Failure, Result
 from minidet.detection.selection import Selector
 from minidet.images.drawing import draw
 from minidet.images.sources import OUTPUT_MARK, Frame
-from minidet.kernels.records import Array
+from minidet.kernels.records import Array, record
 from minidet.outputs import formats, layout, sheets
 
 
@@ -24,7 +23,7 @@ class Outcome(NamedTuple):
     thumbnails: Sequence[bytes] = ()  # for the contact sheets, one per detection
 
 
-@dataclass(frozen=True)
+@record
 class Job:
     detector: Detector
     settings: dict[str, Any]

@@ -4,7 +4,6 @@ Costs are estimates in cycles. Nothing is timed, so every run gives the same num
 """
 
 import logging
-from dataclasses import dataclass
 from functools import cache
 from math import inf
 from typing import NamedTuple, Protocol
@@ -23,6 +22,7 @@ from minidet.kernels.cpu.runtime.layer import Layer
 from minidet.kernels.cpu.runtime.schedule import Schedule
 from minidet.kernels.cpu.runtime.workspace import FLOAT_BYTES, Constants, Workspace, ceil_div, round_up
 from minidet.kernels.cpu.simd.isa import HAS_BFLOAT16, HAS_SPARE_ADDERS, ISA, LANES, has_amx
+from minidet.kernels.records import record
 from minidet.kernels.records.layers import POINTWISE, Filters, Window
 from minidet.kernels.records.views import NO_VIEW, View
 
@@ -66,7 +66,7 @@ class Algorithm(Protocol):
     def prepare(self, constants: Constants, problem: Problem) -> Layer: ...
 
 
-@dataclass(frozen=True)
+@record
 class DepthwiseAlgorithm:
     def applies(self, problem: Problem) -> bool:
         return problem.filters.depthwise
@@ -78,7 +78,7 @@ class DepthwiseAlgorithm:
         return Depthwise(constants, problem.filters, problem.width)
 
 
-@dataclass(frozen=True)
+@record
 class DirectAlgorithm:
     bfloat16: bool
 
@@ -95,7 +95,7 @@ class DirectAlgorithm:
         return Direct(constants, problem.filters, self.bfloat16)
 
 
-@dataclass(frozen=True)
+@record
 class InnerProductAlgorithm:
     def applies(self, problem: Problem) -> bool:
         return problem.precision != "strict" and problem.filters.groups == 1 and problem.filters.window == POINTWISE
@@ -107,7 +107,7 @@ class InnerProductAlgorithm:
         return prepare_pointwise(constants, problem.filters)
 
 
-@dataclass(frozen=True)
+@record
 class WinogradAlgorithm:
     tiling: Tiling
     paired: bool = False  # whether its products are inner products
@@ -140,7 +140,7 @@ class WinogradAlgorithm:
         return prepare(constants, problem.filters, self.tiling)
 
 
-@dataclass(frozen=True)
+@record
 class AmxAlgorithm:
     def applies(self, problem: Problem) -> bool:
         return problem.precision != "strict" and has_amx() and amx_is_right()

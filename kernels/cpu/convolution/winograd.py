@@ -8,6 +8,7 @@ A 3x3 filter at stride 2, in parts of 2 taps:
     a b a
 """
 
+from functools import cache
 from itertools import groupby, product
 from typing import NamedTuple
 
@@ -66,6 +67,7 @@ class Tiling(NamedTuple):
         """Inputs along one side of a tile, and so points too."""
         return self.outputs + self.taps - 1
 
+    @cache  # noqa: B019, since there are only a few tilings
     def parts(self, window: Window) -> list[Part]:
         """A part's taps lie a stride apart. The order keeps together the parts that a point needs."""
         stride, reach = window.stride_y, (self.taps - 1) * window.stride_y

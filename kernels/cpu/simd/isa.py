@@ -3,13 +3,14 @@
 import ctypes
 import os
 import sys
-from dataclasses import dataclass
 from functools import cache
 
 from llvmlite import binding
 
+from minidet.kernels.records import record
 
-@dataclass(frozen=True)
+
+@record
 class Isa:
     name: str
     flag: str  # LLVM's name for the feature that it needs

@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -17,7 +16,7 @@ from minidet.engine.graph import Graph, Node
 from minidet.errors import InputError, MinidetError
 from minidet.kernels.cores import usable_cores
 from minidet.kernels.forking import preparing
-from minidet.kernels.records import Array
+from minidet.kernels.records import Array, record
 from minidet.kernels.records.heads import Query
 from minidet.kernels.records.resizing import Placement
 
@@ -25,7 +24,7 @@ PRECISIONS = ("strict", "fp32", "half")
 MOST_THREADS = 1024
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     """Nodes that run as one."""
 
@@ -118,7 +117,7 @@ class Program(ABC):
         """For tests: fills all working memory with NaN, which shows in the next result if a kernel relies on it."""
 
 
-@dataclass(frozen=True)
+@record
 class Target:
     """Where and how exactly to compute."""
 
