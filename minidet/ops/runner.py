@@ -18,6 +18,7 @@ from minidet.engine.graph import Input, Node
 from minidet.errors import MinidetError
 from minidet.kernels.records import Array
 
+MOST_MAPS = 100
 LITTLE_WORK = 80_000  # values, which one thread gets through before a second could join it
 _recent = threading.local()
 
@@ -80,8 +81,8 @@ class Op:
             if name in given
             for x in (given[name] if name == "maps" else [given[name]])
         ]
-        if not listed:
-            raise MinidetError("maps must hold at least one array")
+        if not 0 < len(listed) <= MOST_MAPS:
+            raise MinidetError(f"maps must hold from 1 to {MOST_MAPS} arrays, not {len(listed)}")
         maps = [
             x if _is_channels_last(x) else numbers(x, name, None, None, None, None, device=device) for name, x in listed
         ]

@@ -32,6 +32,7 @@ from minidet.kernels.records import Array
 
 LINE = 16  # counters lie two cache lines apart
 REGIONS = 127  # as many as a positive word has
+MOST_ARRAYS = REGIONS - FIRST_ARGUMENT
 # The words of a plan. The first four are the addresses of tables:
 #   calls (calls, CALL_WORDS)        jobs: each one's first call        phases: each one's first job
 #   shifts (threads, REGIONS): what to add to an address in each region

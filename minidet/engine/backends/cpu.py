@@ -27,7 +27,7 @@ from minidet.kernels.cpu import (
 )
 from minidet.kernels.cpu.convolution.sparse import convolve_at, most_cells
 from minidet.kernels.cpu.runtime.layer import chain, pays_to_chain
-from minidet.kernels.cpu.runtime.schedule import Schedule
+from minidet.kernels.cpu.runtime.schedule import MOST_ARRAYS, Schedule
 from minidet.kernels.cpu.runtime.workspace import (
     Phase,
     Workspace,
@@ -50,7 +50,7 @@ class CpuProgram(Program):
         self._threads, workspace = threads, Workspace(threads)
         groups = self._groups()
         self._unstored = {node.name for group in groups for node in group[:-1]}
-        ends = [(name, argument(index)) for index, name in enumerate([*graph.inputs, *graph.outputs])]
+        ends = [(name, argument(index)) for index, name in enumerate([*graph.inputs, *graph.outputs][:MOST_ARRAYS])]
         lent = dict(ends) if in_place else {}
         for node in graph.nodes.values():
             if isinstance(node.op, ops.Constant):
@@ -172,7 +172,9 @@ class CpuProgram(Program):
     def forward(self, *inputs: Array) -> list[Array]:
         outputs = [empty((len(inputs[0]), *self.graph.nodes[name].shape)) for name in self.graph.outputs]
         for arrays in zip(*inputs, *outputs, strict=True):
-            self._run(0, self._starts[-1], *arrays)
+            self._run(0, self._starts[-1], *arrays[:MOST_ARRAYS])
+            for name, y in zip(self.graph.outputs[MOST_ARRAYS - len(inputs) :], arrays[MOST_ARRAYS:], strict=True):
+                y[...] = self.peek(name)[0]  # only `tensors` asks for so many
         return outputs
 
     def detect(self, picture: Array, how: Placement, query: Query, speed: dict[str, float]) -> Array:
