@@ -28,17 +28,20 @@ def _add_row(
     """One row of the window. Each input is loaded once, and added to every output that sees it."""
     reach = (len(sums) - 1) * stride + (taps - 1) * dilation + 1
 
-    def slide(guarded: bool) -> Tile:
+    def slide(guards: int) -> Tile:
         row = {tap * dilation: load(weights + tap * LANES) for tap in range(taps)}  # by distance from the first tap
         totals = [total for (total,) in sums]
         for offset, address in zip(range(reach), successive(x, step), strict=False):
             if seen_by := [output for output in range(len(totals)) if offset - output * stride in row]:
+                guarded = min(offset, reach - 1 - offset) < guards
                 value = load_or_zero(address, within(column + offset, width)) if guarded else load(address)
                 for output in seen_by:
                     totals[output] += value * row[offset - output * stride]
         return [[total] for total in totals]
 
-    return branch((column > -1) & (column + reach - 1 < width), lambda: slide(False), lambda: slide(True))
+    margin = taps // 2 * dilation  # the usual padding. Only so many loads at each end then need a bounds check.
+    usual = (column > -1 - margin) & (column + reach - 1 - margin < width)
+    return branch(usual, lambda: slide(margin), lambda: slide(reach))
 
 
 @kernel

@@ -128,3 +128,12 @@ def test_named_tensors():
         Target(),
     )
     np.testing.assert_allclose(detector.tensors(X, ["ir2.expand.conv"])["ir2.expand.conv"], seen[0], atol=1e-4)
+
+
+def test_every_tensor_of_a_deep_network():
+    """More of them than a schedule takes arrays."""
+    x = np.concatenate([X, -X])
+    found, exact = (minidet.load("yolov3tiny_fastener", device=device).tensors(x) for device in ("cpu", "numpy"))
+    assert len(found) > 125
+    for name, values in exact.items():
+        np.testing.assert_allclose(found[name], values, atol=1e-4 * abs(values).max(), err_msg=name)

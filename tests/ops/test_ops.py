@@ -193,6 +193,7 @@ def test_prepared_ops_take_any_batch():
         (lambda: ops.pixel_shuffle(X, 3), "multiple of 9"),
         (lambda: ops.gc_block(X, {}), "channel_add_conv.0.weight"),
         (lambda: ops.bifpn_fuse([X, X[:1]], [1, 1]), "must have shape"),
+        (lambda: ops.bifpn_fuse([X] * 130, [1] * 130), "from 1 to 100 arrays"),
         (lambda: ops.activate(X, "best"), "unknown activation"),
     ],
 )

@@ -175,15 +175,16 @@ def store_tile(pointer: Value, tile: Tile, step: Any, rows: Any, count: Any) -> 
     """Stores the first `count` floats of the first `rows` rows, `step` apart."""
     rows, count = lift(rows, INT64), lift(count, INT64)
 
-    def write(masked: bool) -> None:
+    def write(wanted_of: Callable[[int], Value | None]) -> None:
         for row, (vectors, start) in enumerate(zip(tile, successive(pointer, step), strict=False)):
-            wanted = select(rows > row, count, 0) if masked else None
+            wanted = wanted_of(row)
             for column, vector in enumerate(vectors):
-                lanes = None if wanted is None else wanted - column * LANES
-                llvm.write_vector(start + column * LANES, vector, lanes)
+                llvm.write_vector(start + column * LANES, vector, wanted and wanted - column * LANES)
 
-    whole = (rows > len(tile) - 1) & (count > len(tile[0]) * LANES - 1)
-    branch(whole, lambda: write(masked=False), lambda: write(masked=True))
+    def all_rows() -> None:
+        branch(count > len(tile[0]) * LANES - 1, lambda: write(lambda _: None), lambda: write(lambda _: count))
+
+    branch(rows > len(tile) - 1, all_rows, lambda: write(lambda row: select(rows > row, count, 0)))
 
 
 @unrolled
