@@ -4,7 +4,7 @@ import math
 from typing import Any, assert_never
 
 from minidet.kernels.cpu.simd.llvm import Value, is_nan, select, unrolled
-from minidet.kernels.cpu.simd.vectors import exp, expm1, magnitude, maximum, minimum, root, splat
+from minidet.kernels.cpu.simd.vectors import exp, exp2, expm1, magnitude, maximum, minimum, root, splat
 from minidet.kernels.records.activations import ActivationKind
 
 SLOPE, CAP, APPLIES = range(3)  # the floats of a kernel's `activation`, as `Workspace.settings_of` writes them
@@ -46,8 +46,7 @@ def activate(x: Value, kind: int, activation: Any) -> Value:
 
 def _normal_tail(x: Value) -> Value:
     """The chance that a normal variable exceeds x, from 0 to 9, to 2e-7. The polynomial is fitted to its logarithm."""
-    series = splat(3.2378643e-6)
-    for coefficient in (-1.1873417e-5, -3.8625221e-4, 5.2899964e-3, -0.036672431, -0.318199, -0.79789849, -0.69314691):
-        series = series * x + coefficient
-    tail: Value = exp(series)
-    return tail
+    square, odd, even = x * x, splat(4.6712508e-06), splat(-1.7129719e-05)
+    for a, b in ((-0.00055724415, 0.0076318516), (-0.052907135, -0.45906413), (-1.1511242, -0.9999996)):
+        odd, even = odd * square + a, even * square + b  # two short chains, since each step waits for the last
+    return exp2(odd * x + even)

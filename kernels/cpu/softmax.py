@@ -29,7 +29,8 @@ _largest_lane: Function = unrolled(llvm.largest_lane)
 
 
 @unrolled
-def _power(exponent: Value) -> Value:
+def share_of(exponent: Value) -> Value:
+    """Of a logit less the largest, before the shares are brought to a sum of 1."""
     return exp_or_nan(maximum(FLOOR, exponent))
 
 
@@ -50,9 +51,9 @@ def softmax_rows() -> Function:
                 for at in range(0, whole, LANES):  # two maxima take turns, since each step waits for the one before
                     best, other = maximum(load(logits + at) * factor, other), best
                 largest = _largest_lane(maximum(best, other))
-                total = tail = keep_first(_power(tail - largest), rest, 0.0) if rest else splat(0)
+                total = tail = keep_first(share_of(tail - largest), rest, 0.0) if rest else splat(0)
                 for at in range(0, whole, LANES):
-                    powers = _power(load(logits + at) * factor - largest)
+                    powers = share_of(load(logits + at) * factor - largest)
                     store(shares + at, powers)
                     total = total + powers
                 inverse = splat(1) / sum_lanes(total)

@@ -100,7 +100,7 @@ def test_light_ops_match_pytorch(name, batch, channels, height, width, n, channe
     assert max(error(run(*maps), exact.numpy()) for _ in range(2)) < 2e-6
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "softmax"])
+@pytest.mark.parametrize("name", CASES)
 def test_planes_are_not_transposed(name, monkeypatch):
     monkeypatch.delattr(transpose, "from_planes")
     op, others, arguments, exact = CASES[name]((x := noise(1, 3, 120, 130)).double(), 5)

@@ -100,8 +100,13 @@ def floor(x: Value) -> Value:
 
 @unrolled
 def exp(x: Value, sign: int = 1) -> Value:
-    """e^(sign * x) = 2^n * 2^f with n whole and f from 0 to 1, to 2e-7."""
-    fraction, times_two_to_the_n = llvm.split_exponent(x * (sign * math.log2(math.e)))
+    """e^(sign * x)"""
+    return exp2(x * (sign * math.log2(math.e)))
+
+
+def exp2(x: Value) -> Value:
+    """2^x = 2^n * 2^f with n whole and f from 0 to 1, to 2e-7."""
+    fraction, times_two_to_the_n = llvm.split_exponent(x)
     series = splat(0.0018671307)
     for coefficient in (0.009017029, 0.055799914, 0.24016445, 0.69315131, 1):
         series = series * fraction + coefficient
@@ -124,7 +129,7 @@ def expm1(x: Value) -> Value:
 
 @unrolled
 def magnitude(x: Value) -> Value:
-    return maximum(0 - x, x)
+    return llvm.intrinsic(f"llvm.fabs.v{LANES}f32", FLOATS, x)
 
 
 def power(x: Value, exponent: Value) -> Value:

@@ -27,12 +27,11 @@ def block_function(network: CpuNetwork, threads: int, channels_last: bool) -> Ca
         try:
             program = (CpuProgram if channels_last else PlanarProgram)(network, threads, in_place=True)
         except NeedsTransposing:
-            forward = CpuProgram(network, threads).forward
-            return lambda *inputs: forward(*inputs)[0]
-    return InPlace(program, channels_last).run
+            program = CpuProgram(network, threads)
+    return Block(program, channels_last).run
 
 
-class InPlace:
+class Block:
     def __init__(self, program: CpuProgram, channels_last: bool):
         graph, self._program, self._channels_last = program.graph, program, channels_last
         channels, height, width = self._shape = graph.nodes[graph.outputs[0]].shape

@@ -5,7 +5,7 @@ from minidet.engine import memory
 from minidet.engine.backends.cpu import CpuProgram
 from minidet.engine.graph import Node
 from minidet.kernels.cpu import elementwise, pooling, shuffle
-from minidet.kernels.cpu.planar import normalisation, windows
+from minidet.kernels.cpu.planar import normalisation, softmax, windows
 from minidet.kernels.cpu.planar.windows import as_rows
 from minidet.kernels.cpu.runtime.workspace import Phase, Workspace, after
 from minidet.kernels.records.activations import LINEAR
@@ -60,6 +60,8 @@ class PlanarProgram(CpuProgram):
                 return windows.resample(workspace, x, y, down, across)
             case ops.GroupNorm():
                 return normalisation.group_norm(workspace, x, y, op.groups, op.gamma, op.beta, op.eps)
+            case ops.Softmax(groups):
+                return softmax.channel_softmax(workspace, x, y, groups)
             case ops.Conv(filters) if filters.depthwise and len(inputs) == 1:
                 return windows.depthwise(workspace, x, y, filters)
             case ops.MaxPool(window, zero_padded=False):
