@@ -39,7 +39,7 @@ def _add_row(
                     totals[output] += value * row[offset - output * stride]
         return [[total] for total in totals]
 
-    margin = taps // 2 * dilation  # the usual padding. Only so many loads at each end then need a bounds check.
+    margin = min(3, taps // 2 * dilation)  # the usual padding: only so many loads at each end then need a bounds check
     usual = (column > -1 - margin) & (column + reach - 1 - margin < width)
     return branch(usual, lambda: slide(margin), lambda: slide(reach))
 

@@ -293,8 +293,12 @@ class Builder:
         """down (H',H) and across (W',W) hold the weight of each row and column of x in each of the result's."""
         if (down.shape[1:], across.shape[1:]) != (x.size[:1], x.size[1:]):
             raise MinidetError(f"resample after {x.name!r} needs a weight for each of its {_sides(x.size)} lines")
-        op = graph.Resample(Taps.of(down), Taps.of(across))
-        return self.add_node(name, op, [x], (x.channels, len(down), len(across)))
+        return self._resampled(x, Taps.of(down), Taps.of(across), name)
+
+    def _resampled(self, x: Node, down: Taps, across: Taps, name: str | None) -> Node:
+        return self.add_node(
+            name, graph.Resample(down, across), [x], (x.channels, len(down.starts), len(across.starts))
+        )
 
     def resize(
         self, x: Node, size: Pair, mode: Literal["bilinear", "nearest"] = "bilinear", align_corners: bool = False,
@@ -307,7 +311,7 @@ class Builder:
             resampling.linear(*sides, align_corners) if mode == "bilinear" else resampling.nearest(*sides)
             for sides in zip(x.size, _pair(size), strict=True)
         )
-        return self.resample(x, down, across, name)
+        return self._resampled(x, down, across, name)
 
     def avg_pool(
         self, x: Node, size: Pair, stride: Pair | None = None, padding: Pair = 0, count_include_pad: bool = True,
@@ -318,12 +322,12 @@ class Builder:
             raise MinidetError(f"average pool {name or self.label!r}: the padding must be smaller than the window")
         axes = zip(x.size, _pair(size), _pair(stride or size), _pair(padding), strict=True)
         down, across = (resampling.average(*axis, count_include_pad) for axis in axes)
-        return self.resample(x, down, across, name)
+        return self._resampled(x, down, across, name)
 
     def adaptive_avg_pool(self, x: Node, size: tuple[int | None, int | None], name: str | None = None) -> Node:
         """nn.AdaptiveAvgPool2d. None keeps a side, so (None, 1) and (1, None) are strip pooling."""
         down, across = (resampling.adaptive_average(old, new or old) for old, new in zip(x.size, size, strict=True))
-        return self.resample(x, down, across, name)
+        return self._resampled(x, down, across, name)
 
     def softmax_pool(self, x: Node, logits: Node, name: str | None = None) -> Node:
         """The sum of x's pixels, weighted by the softmax of a one-channel map over all positions."""

@@ -24,8 +24,10 @@ _recent = threading.local()
 
 
 def plain(value: Any) -> Any:
-    """PyTorch's tensors as NumPy's arrays, sharing their memory."""
-    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
+    """PyTorch's tensors as NumPy's arrays, sharing their memory. NumPy has no bfloat16."""
+    if not hasattr(value, "detach"):
+        return value
+    return (value.float() if str(value.dtype) == "torch.bfloat16" else value).detach().cpu().numpy()
 
 
 def _snapshot(value: Any) -> Any:
@@ -42,8 +44,8 @@ def _is_channels_last(x: Any) -> bool:
     return type(x) is np.ndarray and x.ndim == 4 and x.strides[1] == x.itemsize < x.strides[3]
 
 
-def _dense(x: Any, shape: tuple[int, ...], channels_last: bool, device: str) -> Array:
-    if channels_last and x.shape == shape:
+def _dense(x: Any, shape: tuple[int | None, ...], channels_last: bool, device: str) -> Array:
+    if channels_last and x.shape[1:] == shape[1:] and shape[0] in (None, len(x)):
         return numbers(x.transpose(0, 2, 3, 1), "a map", None, None, None, None).transpose(0, 3, 1, 2)
     return numbers(x, "a map", *shape, device=device)
 
@@ -115,8 +117,12 @@ def _checking(
             arrays = tuple(map(plain, arrays))
             if len(arrays) != len(shapes):
                 raise MinidetError(f"this op was prepared for {len(shapes)} maps, not {len(arrays)}")
-            last, count = all(map(_is_channels_last, arrays)), len(arrays[0])
-            arrays = tuple(_dense(x, (count, *shape), last, device) for x, shape in zip(arrays, shapes, strict=True))
+            last = all(map(_is_channels_last, arrays))
+            first = _dense(arrays[0], (None, *shapes[0]), last, device)
+            later = (
+                _dense(x, (len(first), *shape), last, device) for x, shape in zip(arrays[1:], shapes[1:], strict=True)
+            )
+            arrays = (first, *later)
             function, known = function_for(last), [(x.shape, x.strides, x.dtype) for x in arrays]
         y: Array = function(*arrays)
         return y

@@ -24,7 +24,19 @@ def test_other_simd_widths(isa):
 
     if isa == ISA.name:
         pytest.skip("the other tests run at this width")
-    tests = [f"tests/kernels/test_{name}.py" for name in ("layers", "pictures", "algorithms")] + ["tests/boxes"]
-    command = [sys.executable, "-m", "pytest", "-q", "-x", *tests, "-k", "cpu and not strict and not half"]
+    tests = [f"tests/kernels/test_{name}.py" for name in ("layers", "pictures", "algorithms")] + [
+        "tests/boxes",
+        "tests/ops/test_memory_orders.py",
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        *tests,
+        "-k",
+        "(cpu or memory_orders) and not strict and not half",
+    ]
     done = subprocess.run(command, env={**os.environ, "MINIDET_ISA": isa}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]

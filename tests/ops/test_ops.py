@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -140,6 +142,30 @@ def test_focus_order(device):
     assert ops.focus(np.arange(8).reshape(1, 2, 2, 2), device=device).ravel().tolist() == [0, 4, 2, 6, 1, 5, 3, 7]
 
 
+def test_nearest_takes_pytorchs_pixels():
+    for old, new in [*np.random.default_rng(0).integers(1, 200, (300, 2)).tolist(), [168, 40]]:
+        x = torch.arange(float(old)).reshape(1, 1, 1, -1)
+        np.testing.assert_array_equal(
+            ops.resize(x, (1, new), "nearest", device="numpy"), functional.interpolate(x, (1, new))
+        )
+
+
+def test_a_long_side_takes_little_memory():
+    x = noise(1, 1, 2, 8000)
+    ops.resize(x[..., :99], (4, 198)), ops.avg_pool(x[..., :99], 3, 1, 1)  # compiles
+    tracemalloc.start()
+    found = ops.resize(x, (4, 16000)), ops.avg_pool(x, 3, 1, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (
+        peak < 50e6 and error(found[0], functional.interpolate(x.double(), (4, 16000), mode="bilinear").numpy()) < 2e-6
+    )
+
+
+def test_a_bfloat16_tensor_is_widened():
+    np.testing.assert_array_equal(ops.max_pool(X.bfloat16(), 2), functional.max_pool2d(X, 2).bfloat16().float())
+
+
 def test_small_integers_convolve_exactly():
     x, w = (3 * X).round(), (2 * noise(20, 32, 3, 3)).round()
     np.testing.assert_array_equal(ops.conv2d(x, w, padding=1, precision="strict"), functional.conv2d(x, w, padding=1))
@@ -194,6 +220,7 @@ def test_prepared_ops_take_any_batch():
         (lambda: ops.gc_block(X, {}), "channel_add_conv.0.weight"),
         (lambda: ops.bifpn_fuse([X, X[:1]], [1, 1]), "must have shape"),
         (lambda: ops.bifpn_fuse([X] * 130, [1] * 130), "from 1 to 100 arrays"),
+        (lambda: ops.focus.prepare(X[..., :6, :6])(None), "must hold numbers"),
         (lambda: ops.activate(X, "best"), "unknown activation"),
     ],
 )

@@ -18,7 +18,7 @@ from minidet.kernels.records.resizing import Taps
 from minidet.kernels.records.views import View
 
 PLANES = 8  # at a time
-MOST_LOADS = 16  # for each vector of x and of y, beyond which transposing them is quicker
+MOST_LOADS = 12  # for each channels-last vector of x and of y, beyond which transposing them is quicker
 MOST_FLAT_TAPS = 4096  # in a plane, whose tables then stay in the first cache
 
 
@@ -102,7 +102,7 @@ def _cheapest(
         if all(one.down.sources.size * one.across.sources.size <= MOST_FLAT_TAPS for one in way):
             ways.append([one.flat() for one in way])
     loads, passes = min(((sum(one.loads() for one in way), way) for way in ways), key=lambda pair: pair[0])
-    if loads * LANES * x.height > MOST_LOADS * (x.pixels * x.channels + y.pixels * y.channels):
+    if loads * x.height > MOST_LOADS * ceil_div(x.height, LANES) * (x.width * x.channels + y.width * y.channels):
         return None
     tile = min(PLANES, x.height)
     if passes[0].y.address == SCRATCH:

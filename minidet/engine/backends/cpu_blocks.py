@@ -1,4 +1,4 @@
-"""A block that works on the caller's own arrays, with as little Python as can be: a small one takes a microsecond."""
+"""A block that works on the caller's own arrays, with as little Python as can be: a small one takes microseconds."""
 
 from collections.abc import Callable
 from math import prod

@@ -76,12 +76,9 @@ class PlanarProgram(CpuProgram):
 
 
 def _with_long_rows(whole: View, *others: View) -> list[View]:
-    """Each plane as one row, unless a strip is broadcast over it."""
-    maps, has_strip = (
-        [whole, *others],
-        any(x.width * x.channels not in (1, whole.width * whole.channels) for x in others),
-    )
-    return maps if has_strip else [*map(as_rows, maps)]
+    """Each plane as one row, where that spreads a channel's one value in fewer steps."""
+    sizes, maps = {x.width * x.channels for x in others}, [whole, *others]
+    return [*map(as_rows, maps)] if 1 in sizes and sizes <= {1, whole.width * whole.channels} else maps
 
 
 def _is_mean(taps: Taps, sources: int) -> bool:
