@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from minidet.detection.results import Failure, Result
 from minidet.detection.selection import Selector
 from minidet.images.drawing import draw
 from minidet.images.sources import OUTPUT_MARK, Frame
-from minidet.kernels.records import Array, record
+from minidet.kernels.records import Array
 from minidet.outputs import formats, layout, sheets
 
 
@@ -23,7 +24,7 @@ class Outcome(NamedTuple):
     thumbnails: Sequence[bytes] = ()  # for the contact sheets, one per detection
 
 
-@record
+@dataclass(frozen=True)
 class Job:
     detector: Detector
     settings: dict[str, Any]

@@ -19,7 +19,7 @@ from minidet.outputs.job import Outcome
 from minidet.outputs.layout import Place
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Task:
     source: Source
     place: Place
