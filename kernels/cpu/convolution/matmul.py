@@ -34,6 +34,8 @@ from minidet.kernels.records.activations import LINEAR, ActivationKind
 
 LINE = 16  # floats in a cache line
 NO_ADDEND = -1  # as its step
+# Terms in a turn of the main loop. Beside a small tile's few multiply-adds, the loop's own instructions count.
+UNROLL = 4 if ISA.registers == 16 else 1
 
 
 @unrolled
@@ -52,6 +54,13 @@ def _add_products(sums: Tile, inputs: Any, k: Any, weights: Any, rows: int, form
         pairs = zip(row, taps, strict=True)
         updated.append([llvm.dot_bfloat16_pairs(s, x, w) if form == Form.BFLOAT16 else s + x * w for s, w in pairs])
     return updated + sums[rows:]
+
+
+@unrolled
+def _add_turn(sums: Tile, inputs: Any, k: Any, terms: int, weights: Any, form: int) -> Tile:
+    for step in range(UNROLL):
+        sums = _add_products(sums, inputs, k + step * terms, weights + step * len(sums[0]) * LANES, len(sums), form)
+    return sums
 
 
 @unrolled
@@ -109,7 +118,13 @@ def multiply(columns: int, kind: int, form: int) -> Function:
                 for window_row in range(runs):
                     start = window_row * run_step
                     if remaining > two_thirds:
-                        for k in range(start, start + length, terms):
+                        whole_turns = length - length % (UNROLL * terms) if UNROLL > 1 else 0
+                        for k in range(start, start + whole_turns, UNROLL * terms):
+                            sums = _add_turn(sums, inputs, k, terms, w, form)
+                            prefetch(ahead)
+                            prefetch(ahead + LINE)
+                            w, ahead = w + UNROLL * width, ahead + UNROLL * pace
+                        for k in range(start + whole_turns, start + length, terms):
                             sums = _add_products(sums, inputs, k, w, rows, form)
                             if columns > 1:  # one column has no loads to spare
                                 prefetch(ahead)

@@ -56,7 +56,8 @@ ISA = _choose()
 LANES = ISA.lanes
 HAS_BFLOAT16 = LANES == 16 and "+avx512bf16" in FEATURES
 HAS_FLOAT16 = "+f16c" in FEATURES or "+fp-armv8" in FEATURES  # for conversions
-HAS_SPARE_ADDERS = "+clzero" in FEATURES  # a mark of AMD's Zen cores, which add beside their multiply-adds
+# AMD's Zen cores, of which clzero is a mark, add beside their multiply-adds. Those with AVX-512 can feed both at once.
+HAS_SPARE_ADDERS = "+clzero" in FEATURES and "+avx512f" in FEATURES
 
 
 @cache
