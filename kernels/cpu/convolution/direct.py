@@ -79,6 +79,13 @@ class Panel(NamedTuple):
     filters: int
     blocks: list[Block]
 
+    @property
+    def series(self) -> tuple[int, ...]:
+        """Equal for neighbours that one call can take: as wide as each other, with their weights end to end."""
+        block, *others = self.blocks
+        origin = after(block.weights, -self.first * block.runs * block.length)
+        return (self.first,) if others else (self.filters, origin)
+
 
 class Patches(NamedTuple):
     """The windows of a band's pixels, as `multiply` reads them."""
@@ -215,9 +222,9 @@ class Direct(Layer):
                 runs=block.runs, run_step=patches.run_step, length=block.length,
                 weights=block.weights, filters=panel.filters, **self._epilogue(workspace, panel, block, y, residual),
                 prefetch_x=patches.uncached and panel is panels[0], prefetch_y=is_uncached(y),
-                products=1, x_stride=0, y_stride=0,
+                products=1 + len(others), x_stride=0, y_stride=PANEL,
             )
-            for panel in panels
+            for _, (panel, *others) in groupby(panels, lambda panel: panel.series)
             for block in panel.blocks
         ]  # fmt: skip
 

@@ -90,7 +90,8 @@ def multiply(columns: int, kind: int, form: int) -> Function:
     """y (pixels, filters) = finish(x (pixels, depth) . weights (depth, columns * LANES) + addend).
 
     Pixel p's inputs are `runs` runs of `length` values, from x[starts[p]]: the rows of a convolution's window, so
-    no copy of the windows is made. Winograd asks for several such `products`, `x_stride` and `y_stride` apart.
+    no copy of the windows is made. It makes several such `products`, `x_stride` and `y_stride` apart: Winograd's
+    points, or neighbouring panels of filters.
     """
     rows, width = ISA.rows(columns), columns * LANES
     terms = 2 if form == Form.NARROW else 1  # in a row of weights
@@ -143,7 +144,8 @@ def multiply(columns: int, kind: int, form: int) -> Function:
                 whole = plus(_by_filter(sums, form), addend + first * addend_step, addend_step, remaining)
                 skip = residual + first * residual_step
                 finish(whole, kind, activation, skip, residual_step, y + first * y_step, y_step, remaining, filters)
-            x, weights, addend, y = x + x_stride, weights + size, addend + y_stride, y + y_stride
+            x, weights, prefetch_x = x + x_stride, weights + size, 0
+            addend, residual, y = addend + y_stride, residual + y_stride, y + y_stride
 
     return run
 
