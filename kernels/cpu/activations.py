@@ -29,8 +29,7 @@ def activate(x: Value, kind: int, activation: Any) -> Value:
         case ActivationKind.HARD_SWISH:
             return x * activate(x, ActivationKind.HARD_SIGMOID, activation)
         case ActivationKind.TANH:
-            e = expm1(2 * minimum(20.0, x))
-            return e / (e + 2)
+            return _tanh(x)
         case ActivationKind.ELU:
             return select(x < 0, expm1(x) * activation[SLOPE], x)
         case ActivationKind.GELU:
@@ -42,6 +41,15 @@ def activate(x: Value, kind: int, activation: Any) -> Value:
             return root(x)
         case _:
             assert_never(known)
+
+
+def _tanh(x: Value) -> Value:
+    """A ratio of polynomials, fitted up to 9. It passes 1 before 10, so that the ends are exact."""
+    x = minimum(10.0, maximum(-10.0, x))
+    square, above, below = x * x, splat(1.34198259e-08), splat(7.80473098e-07)
+    for a, b in ((2.06612653e-05, 0.000329103864), (0.00349899624, 0.025890207), (0.133839804, 0.467173019), (1, 1)):
+        above, below = above * square + a, below * square + b
+    return minimum(1.0, maximum(-1.0, x * above / below))
 
 
 def _normal_tail(x: Value) -> Value:

@@ -227,3 +227,11 @@ def test_prepared_ops_take_any_batch():
 def test_bad_input_is_named(call, message):
     with pytest.raises(minidet.MinidetError, match=message):
         call()
+
+
+def test_tanh_keeps_its_digits_and_its_ends():
+    sizes = np.concatenate([np.linspace(0, 12, 50_000), np.geomspace(1e-30, 3e38, 1000), [np.inf, np.nan]])
+    x = np.stack([sizes, -sizes]).astype(np.float32)[None, None]
+    y = ops.activate(x, "tanh")
+    np.testing.assert_allclose(y, np.tanh(x.astype(float)), rtol=5e-7)
+    assert np.nanmax(abs(y)) == 1 and (abs(y[abs(x) >= 10]) == 1).all()
